@@ -1,0 +1,30 @@
+cmake_minimum_required(VERSION 3.28)
+project(millrace VERSION 0.1.0 LANGUAGES C CXX)
+
+option(MILLRACE_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+
+set(CMAKE_CXX_STANDARD 23)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+
+include(cmake/Rooms.cmake)
+
+# From the bottom up: a room may use only those before it.
+foreach(room base quant device lang drivers graph reference kernels/cpu kernels/gpu compiler check formats text
+             models engine ggml capi server cli)
+    if(EXISTS ${PROJECT_SOURCE_DIR}/src/${room}/CMakeLists.txt)
+        add_subdirectory(src/${room})
+    endif()
+endforeach()
+
+if(MILLRACE_TESTS)
+    enable_testing()
+    add_subdirectory(tests)
+endif()

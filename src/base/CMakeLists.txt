@@ -1,0 +1,1 @@
+millrace_room(base LINKS ${CMAKE_DL_LIBS})

@@ -1,0 +1,117 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "device/capabilities.h"
+
+namespace millrace {
+
+/// In order of preference.
+enum class DeviceKind { Discrete, Integrated, Cpu, Software };
+
+struct DeviceInfo {
+    std::string name;         ///< what --device takes: "vulkan0"
+    std::string description;  ///< the card
+    std::string driver;       ///< its name and version, which key the caches
+    std::string identity;     ///< equal for one card seen through several APIs
+    DeviceKind kind = DeviceKind::Software;
+    size_t total_memory = 0;
+    size_t free_memory = 0;
+    Dialect dialect = Dialect::Host;
+    Capabilities capabilities;
+};
+
+/// Device memory, of unspecified content at first. It may be dropped at any time: the driver keeps it until the
+/// work that uses it is done.
+class Buffer {
+public:
+    virtual ~Buffer() = default;
+    virtual size_t size() const = 0;
+    /// The bytes themselves, on the CPU only.
+    virtual std::byte* host() { return nullptr; }
+};
+
+/// Offsets and sizes are multiples of 4 everywhere.
+struct Range {
+    std::shared_ptr<Buffer> buffer;
+    size_t offset = 0;
+    size_t size = 0;
+};
+
+/// A printed kernel. Its entry point is `main` in GLSL and WGSL and `entry` in OpenCL C. Buffers are bindings
+/// 0 to n - 1 of set 0, or the first n parameters. The 32-bit arguments are push constants in GLSL, a uniform
+/// `array<vec4<u32>, (arguments + 3) / 4>` at binding n in WGSL, and `uint` parameters after the buffers in OpenCL C.
+struct Source {
+    std::string name;
+    std::string text;
+    int threads = 0;
+    std::vector<bool> writable;  ///< for each binding
+    int arguments = 0;           ///< 1 to 32
+    bool uses_subgroups = false;
+};
+
+class Pipeline {
+public:
+    virtual ~Pipeline() = default;
+};
+
+/// One dispatch, or on the CPU one host function.
+struct Command {
+    /// Waits for all earlier commands and sees their writes. Without it, the command may overlap with them.
+    bool barrier = true;
+    std::shared_ptr<Pipeline> pipeline;
+    std::vector<Range> bindings;
+    std::vector<uint32_t> arguments;
+    uint32_t groups_x = 1;
+    uint32_t groups_y = 1;
+    std::function<void()> host;
+};
+
+/// Commands with nothing left to decide. It keeps their buffers and pipelines alive, starts with a barrier, and may
+/// be submitted again, or dropped, while in flight.
+class Recording {
+public:
+    virtual ~Recording() = default;
+    /// Of a timed recording whose last submission has finished: how long each command took, with its barrier.
+    virtual std::vector<double> seconds() = 0;
+};
+
+/// A point on a device's stream.
+using Event = uint64_t;
+
+/// A device with its one stream: writes, reads, copies and submissions take effect in the order of the calls, and
+/// none has to wait for the device. One thread uses it at a time, but any number may be in `compile` meanwhile.
+/// It outlives its buffers, pipelines and recordings. Failures are OutOfMemory, DeviceLost or Error.
+class Device {
+public:
+    virtual ~Device() = default;
+    virtual const DeviceInfo& info() const = 0;
+
+    virtual std::shared_ptr<Buffer> allocate(size_t bytes) = 0;
+    virtual std::shared_ptr<Pipeline> compile(const Source& source) = 0;
+    /// Timing may keep commands from overlapping.
+    virtual std::shared_ptr<Recording> record(std::vector<Command> commands, bool timed) = 0;
+
+    /// `source` may be reused as soon as the call returns.
+    virtual void write(const Range& target, const void* source) = 0;
+    /// `target` is filled, and must live, until a wait for a later event returns.
+    virtual void read(const Range& source, void* target) = 0;
+    /// The ranges are of equal size and do not overlap; they may be in one buffer.
+    virtual void copy(const Range& source, const Range& target) = 0;
+    virtual void submit(const std::shared_ptr<Recording>& recording) = 0;
+
+    /// Marks the stream's end, and makes sure that the device starts on all before it.
+    virtual Event signal() = 0;
+    /// Returns once all before `event` has finished, without waiting for what came after.
+    virtual void wait(Event event) = 0;
+    virtual bool finished(Event event) = 0;
+
+    void synchronize() { wait(signal()); }
+};
+
+}  // namespace millrace

@@ -1,0 +1,206 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "graph/tensor.h"
+
+/// What each operator computes. Inputs are listed in order; those marked ? may be absent (but hold their place).
+/// An operator reads all its inputs before it writes, however they overlap with its outputs.
+namespace millrace::graph {
+
+/// Cells in a page of the attention cache.
+constexpr int page_cells = 64;
+
+/// A cache row is F16 and holds each head in this many elements, the spare ones zero.
+constexpr int padded_head(int head) { return (head + 7) / 8 * 8; }
+
+/// A batch is made of runs: adjacent rows of one sequence at consecutive positions. `places` is I32 [rows, 4].
+struct Place {
+    int32_t position;
+    int32_t run;   ///< -1 for a row of padding, which comes after all others
+    int32_t last;  ///< the last position that it attends to: its own, or for an encoder its text's last
+    int32_t spare;
+};
+
+/// `runs` is I32 [runs, 4]. A run of padding has no rows. No two runs have the same slot.
+struct Run {
+    int32_t first_row;
+    int32_t rows;
+    int32_t slot;            ///< its row in the recurrent states
+    int32_t first_position;  ///< at 0, the state counts as zero whatever it holds
+};
+
+// `pages` is I32 [runs, a power of two]. Position p of run r is in the cache's row
+// pages[r][p / page_cells % columns] * page_cells + p % page_cells. Its width thus bounds the positions attended to,
+// and a sliding window uses it as a ring. Entries and cells that no row attends to may hold anything, NaN too.
+
+/// (table, ids [n, 1], earlier? [m, 1]) -> [n, table.columns]. The table is packed, or F32.
+/// An id of -1 - i stands for earlier[i]: a token that an earlier step left on the device.
+struct GetRows {};
+
+/// (x) -> x's shape. F32 or I32, bit for bit.
+struct Copy {};
+
+/// (x) -> x's shape
+struct Unary {
+    enum class Kind : int32_t {
+        Affine,    ///< a x + b
+        Silu,      ///< x sigmoid(a x)
+        Sigmoid,
+        GeluTanh,
+        GeluErf,
+        Relu,
+        Softcap,   ///< a tanh(x / a)
+        Clamp,     ///< to [a, b]
+    };
+    Kind kind;
+    float a = 1;
+    float b = 0;
+};
+
+/// (x, y) -> x's shape. y may have one row, one column or both, and is then repeated.
+struct Binary {
+    enum class Kind : int32_t {
+        Add,
+        Multiply,
+        Penalize,  ///< x / y where x > 0, else x y
+    };
+    Kind kind;
+};
+
+/// (x, weight?, bias?) -> x's shape. Each `width` adjacent columns are divided by sqrt(mean square + epsilon), after
+/// their mean is taken off if `centered`. weight and bias are F32 [1, width] or [1, x.columns].
+struct Norm {
+    int32_t width;
+    float epsilon;
+    int32_t centered = 0;
+};
+
+/// (weight [n, k] packed, x [rows, k]) -> [rows, n]
+struct Matmul {};
+
+/// (x [rows, heads * head], places, steps I32 [1, pairs]) -> x's shape. In each head, pair i turns by
+/// position * steps[i] / 2^32 of a circle (steps are unsigned), which is exact at any position, and is multiplied by
+/// `magnitude`. Columns in no pair pass unchanged.
+struct Rope {
+    int32_t head;
+    int32_t distance;  ///< 1: pair i is columns (2i, 2i + 1). More, and at least `pairs`: columns (i, i + distance).
+    float magnitude = 1;
+};
+
+/// (x [rows, heads * head], places, pages) -> the cache, F16 [cells, heads * padded_head(head)].
+/// Writes only the cells of the rows that are not padding, clamped to f16's range.
+struct CacheWrite {
+    int32_t head;
+};
+
+/// (q [rows, heads * key_head], keys, values, places, pages, sinks? [1, heads]) -> [rows, heads * value_head].
+/// Query head h reads cache head h / (heads / kv_heads), at positions from 0, or position - window + 1, to `last`.
+/// A score is scale q.k, then softcap tanh(score / softcap). A sink is one more score, whose value is zero.
+/// Rows of padding give zeros.
+struct Attention {
+    int32_t heads;
+    int32_t kv_heads;
+    int32_t key_head;
+    int32_t value_head;
+    float scale;
+    int32_t window = 0;
+    float softcap = 0;
+    int32_t decoding = 0;  ///< a promise: row r is run r or padding, and `last` is its position
+};
+
+/// (logits [rows, experts]) -> ids I32 [rows, used], weights [rows, used]. The largest logits, in falling order, the
+/// lower id first among equals. Weights are their softmax among the chosen if `normalized`, else among all.
+/// Ids are in range whatever the logits hold.
+struct Route {
+    int32_t used;
+    int32_t normalized = 1;
+};
+
+/// (weights: experts of [n, k] packed, x [rows, k] or [rows * used, k], ids [rows, used], bias? [experts, n])
+/// -> [rows * used, n]. Row r * used + j is the product with expert ids[r][j].
+struct ExpertMatmul {};
+
+/// (y [rows * used, n], weights [rows, used]) -> [rows, n]: each token's weighted sum.
+struct Combine {};
+
+// The recurrent operators take their state, F32 [slots, size], as an input and give the same tensor as their second
+// output. They touch only the slots of their runs. Rows in no run give zeros.
+
+/// (x [rows, channels], weight [channels, taps], bias? [1, channels], state [slots, (taps - 1) * channels], runs)
+/// -> x's shape, state. silu of a causal convolution whose last tap meets the current row. The state is the last
+/// taps - 1 rows of input, oldest first.
+struct Convolve {};
+
+/// Mamba-2. (x [rows, heads * head], B [rows, groups * size], C as B, dt [rows, heads], constants [3, heads],
+/// state [slots, heads * head * size], runs) -> x's shape, state. The constants' rows are bias, A and D.
+/// With t = softplus(dt + bias), and head h in group h / (heads / groups):
+///     S[p][n] = S[p][n] exp(t A) + t x[p] B[n];  y[p] = sum of S[p][n] C[n] over n, + D x[p]
+struct Scan {
+    int32_t groups;
+};
+
+/// The gated delta rule. (q [rows, key_heads * size], k as q, v [rows, heads * head], alpha [rows, heads], beta as
+/// alpha, constants [2, heads], state [slots, heads * head * size], runs) -> v's shape, state. The constants' rows
+/// are bias and A. Head h uses key head h % key_heads. With q and k divided by sqrt(sum of squares + epsilon):
+///     S *= exp(A softplus(alpha + bias));  S[p][n] += sigmoid(beta) (v[p] - S[p].k) k[n];  y[p] = S[p].q / sqrt(size)
+struct DeltaRule {
+    int32_t key_heads;
+    float epsilon;
+};
+
+/// A row of Sample's `settings`, I32 [rows, 8].
+struct Sampling {
+    float temperature;  ///< 0: the largest logit, the lowest id among equals
+    int32_t top_k;      ///< 0: no limit
+    float top_p;
+    float min_p;
+    uint32_t seed;
+    uint32_t counter;  ///< differs for each draw of a reply
+    int32_t spare[2];
+};
+
+/// (logits [rows, vocabulary], settings) -> I32 [rows, 1]. In llama.cpp's order, a token is kept if fewer than top_k
+/// logits are larger; if those larger hold less than top_p of the softmax over what top_k kept (the largest always
+/// stays); and if its logit is at least the largest + ln(min_p). Of those kept, the one with the largest
+/// logit / temperature - ln(-ln(u)) is drawn, where u = ((mix(mix(mix(seed) + counter) + id) >> 9) + 0.5) / 2^23.
+/// -infinity masks a token. A row with NaN, +infinity or no finite logit gives `no_token`.
+struct Sample {};
+
+/// As an id of GetRows, it and any other id past the table give zeros.
+constexpr int32_t no_token = INT32_MAX;
+
+/// Chris Wellons's lowbias32 hash.
+constexpr uint32_t mix(uint32_t x) {
+    x = (x ^ (x >> 16)) * 0x7feb352dU;
+    x = (x ^ (x >> 15)) * 0x846ca68bU;
+    return x ^ (x >> 16);
+}
+
+/// Every field is four bytes, so an operator's bytes can key a cache.
+using Operator = std::variant<GetRows, Copy, Unary, Binary, Norm, Matmul, Rope, CacheWrite, Attention, Route,
+                              ExpertMatmul, Combine, Convolve, Scan, DeltaRule, Sample>;
+
+/// In snake case: "get_rows".
+std::string_view name_of(const Operator& op);
+
+/// Equal for equal operators, and only for them.
+std::string key_of(const Operator& op);
+
+struct Node {
+    Operator op;
+    std::vector<Tensor> inputs;
+    std::vector<Tensor> outputs;
+    Device* device = nullptr;
+
+    /// Null if it is another operator.
+    template <class Op>
+    const Op* as() const {
+        return std::get_if<Op>(&op);
+    }
+};
+
+}  // namespace millrace::graph

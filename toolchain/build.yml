@@ -1,0 +1,25 @@
+channels: [conda-forge]
+dependencies:
+  - gxx_linux-64=15.3
+  - cmake=4.4
+  - ninja=1.13
+  - ccache=4.14
+  - libvulkan-headers=1.4.341
+  - libvulkan-loader=1.4.341
+  - shaderc=2026.3
+  - mesa-lavapipe=26.2
+  - vulkan-validation-layers=1.4.341
+  - wgpu-native=27.0.4.0
+  - webgpu-headers=0.0.0.2024.11.12.bac5208
+  - ocl-icd=2.3
+  - opencl-headers=2025.06.13
+  - fmt=12.2
+  - libhwy=1.4
+  - cli11=2.7
+  - nlohmann_json=3.12
+  - cpp-httplib=0.43
+  - pcre2=10.47
+  - libutf8proc=2.11
+  - libcurl=8
+  - libedit=3.1
+  - gtest=1.18
