@@ -1,0 +1,84 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <initializer_list>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "formats/metadata.h"
+#include "quant/type.h"
+
+namespace millrace {
+
+namespace os {
+class MappedFile;
+}
+
+/// A tensor's extents as GGUF orders them: the length of a row first, and 1 where unused.
+using Extents = std::array<int64_t, 4>;
+
+/// Such as "4096 x 11008".
+std::string describe(const Extents& extents);
+
+struct GgufTensor {
+    std::string name;
+    Type type = Type::F32;
+    Extents extents{1, 1, 1, 1};      ///< all positive; a row is a whole number of blocks
+    std::span<const std::byte> data;  ///< in the mapped file, aligned to 8 bytes at least
+
+    [[nodiscard]] int64_t rows() const { return extents[1] * extents[2] * extents[3]; }
+    [[nodiscard]] int64_t elements() const { return extents[0] * rows(); }
+};
+
+/// An opened and checked GGUF model. Copies share the mapping. It never changes, so any thread may read it.
+class Gguf {
+public:
+    /// Maps a file of version 2 or 3, with its fellows if it is any shard of a split model.
+    static Gguf open(const std::string& path);
+
+    /// Reads a whole file's bytes, and keeps them. For tests and fuzzers.
+    static Gguf from_bytes(std::string bytes, const std::string& name = "model.gguf");
+
+    /// What to call the model in messages.
+    [[nodiscard]] const std::string& path() const { return path_; }
+    [[nodiscard]] const Metadata& metadata() const { return metadata_; }
+    [[nodiscard]] std::string_view architecture() const { return metadata_.text("general.architecture"); }
+
+    /// In the file's order. Those of a type that Millrace cannot read are left out, and are an error only when they
+    /// are asked for by name, or by require_known_types().
+    [[nodiscard]] std::span<const GgufTensor> tensors() const { return tensors_; }
+    void require_known_types() const;
+
+    /// Null if it is absent.
+    [[nodiscard]] const GgufTensor* find(std::string_view name) const;
+
+    /// Fail, naming the tensor, if it is absent or has other extents than the metadata implies.
+    [[nodiscard]] const GgufTensor& tensor(std::string_view name) const;
+    [[nodiscard]] const GgufTensor& tensor(std::string_view name, std::initializer_list<int64_t> extents) const;
+
+    /// Hints about a part of a tensor's data: start reading it from the disk; take it out of resident memory, as after
+    /// an upload. It stays readable either way.
+    void prefetch(std::span<const std::byte> data) const;
+    void release(std::span<const std::byte> data) const;
+
+private:
+    struct Shard;
+    void add(Shard& shard);
+    void add_other_shards(Shard& named);
+
+    std::string path_;
+    Metadata metadata_;
+    std::vector<GgufTensor> tensors_;
+    std::map<std::string, size_t, std::less<>> positions_;
+    std::map<std::string, uint32_t, std::less<>> unknown_types_;
+    std::vector<std::shared_ptr<const os::MappedFile>> files_;
+    std::shared_ptr<const std::string> bytes_;
+};
+
+}  // namespace millrace
