@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+namespace millrace {
+
+/// The physical cores that this process may use, within its container's quota.
+int default_threads();
+
+/// Threads for parallel loops. Between loops they spin for a fraction of a millisecond, and then sleep.
+class ThreadPool {
+public:
+    /// `threads` counts the caller of `for_each`, which works too. 0 stands for `default_threads()`.
+    explicit ThreadPool(int threads = 0);
+    ThreadPool(const ThreadPool&) = delete;
+    ThreadPool& operator=(const ThreadPool&) = delete;
+    ~ThreadPool();
+
+    int size() const;
+
+    /// Calls `task(i)` for each i in [0, count), handing them out in rising order, and returns when all are done. A
+    /// task should be worth a microsecond or more. The first exception ends the loop and is thrown again here.
+    /// A loop that finds the pool busy, as one inside a task does, runs on its caller alone.
+    template <class Task>
+    void for_each(int64_t count, const Task& task) {
+        run(count, &task, [](const void* self, int64_t index) { (*static_cast<const Task*>(self))(index); });
+    }
+
+private:
+    struct Shared;
+    void run(int64_t count, const void* task, void (*call)(const void*, int64_t));
+
+    std::unique_ptr<Shared> shared_;
+};
+
+}  // namespace millrace
