@@ -1,0 +1,16 @@
+find_package(CLI11 REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_executable(millrace ${sources})
+file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/rooms/cli)
+file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR} ${PROJECT_BINARY_DIR}/rooms/cli/cli SYMBOLIC)
+target_include_directories(millrace PRIVATE ${PROJECT_BINARY_DIR}/rooms/cli)
+foreach(room base device check formats text engine server)
+    if(TARGET millrace_${room})
+        target_link_libraries(millrace PRIVATE millrace_${room})
+    endif()
+endforeach()
+target_link_libraries(millrace PRIVATE CLI11::CLI11)
+target_compile_definitions(millrace PRIVATE MILLRACE_VERSION="${PROJECT_VERSION}")
+# Parsing flags takes no time worth the optimiser's.
+set_source_files_properties(flags.cpp PROPERTIES COMPILE_OPTIONS -O0)

@@ -1,0 +1,85 @@
+#include <algorithm>
+#include <cerrno>
+#include <cstdio>
+#include <cstring>
+#include <map>
+
+#include "base/error.h"
+#include "cli/command.h"
+
+namespace millrace::cli {
+namespace {
+
+constexpr int status_failure = 1;
+constexpr int status_wrong_call = 2;
+
+const Command* first_command = nullptr;
+
+std::map<std::string, const Command*> commands() {
+    std::map<std::string, const Command*> by_name;
+    for (const Command* command = first_command; command != nullptr; command = command->next)
+        by_name[command->name] = command;
+    return by_name;
+}
+
+std::string usage() {
+    constexpr size_t column = 12;
+    std::string text = "Millrace runs GGUF language models on any GPU.\n\nUsage: millrace COMMAND [ARGUMENTS]\n\n";
+    for (const auto& [name, command] : commands())
+        text += cat("  ", name, std::string(column - name.size(), ' '), command->summary, "\n");
+    return text + "\n`millrace COMMAND --help` lists a command's flags.\n";
+}
+
+int dispatch(std::span<char* const> arguments) {
+    require<UsageError>(!arguments.empty(), "no command was given; see `millrace --help`");
+    const std::string name = arguments[0];
+    if (name == "-h" || name == "--help" || name == "help") {
+        print(usage());
+        return 0;
+    }
+    if (name == "--version") {
+        print("millrace " MILLRACE_VERSION "\n");
+        return 0;
+    }
+    const auto known = commands();
+    require<UsageError>(known.contains(name), "there is no command '", name, "'; see `millrace --help`");
+    Flags flags(name, known.at(name)->summary, arguments.subspan(1));
+    return known.at(name)->function(flags);
+}
+
+/// A message can quote a file, whose bytes must neither break the line nor steer the terminal.
+int report(std::string message, int status) {
+    std::ranges::replace_if(message, [](unsigned char byte) { return byte < ' ' || byte == 0x7f; }, ' ');
+    std::fprintf(stderr, "millrace: error: %s\n", message.c_str());
+    return status;
+}
+
+}  // namespace
+
+Command::Command(const char* name, const char* summary, Function function) noexcept
+    : name(name), summary(summary), function(function), next(first_command) {
+    first_command = this;
+}
+
+void print(std::string_view text) {
+    if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0)
+        fail("cannot write the output: ", std::strerror(errno));
+}
+
+}  // namespace millrace::cli
+
+int main(int count, char** arguments) {
+    using namespace millrace::cli;
+    try {
+        return dispatch(std::span(arguments, count).subspan(1));
+    } catch (const HelpShown&) {
+        return 0;
+    } catch (const millrace::UsageError& error) {
+        return report(error.what(), status_wrong_call);
+    } catch (const std::bad_alloc&) {
+        return report("the computer is out of memory; try a smaller model, or a smaller context with -c",
+                      status_failure);
+    } catch (const std::exception& error) {
+        return report(error.what(), status_failure);
+    }
+}
