@@ -1,0 +1,122 @@
+#include "base/thread_pool.h"
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <exception>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "base/error.h"
+#include "base/host.h"
+
+namespace millrace {
+namespace {
+
+constexpr int max_threads = 1024;
+
+/// Longer than the gaps between a step's operators, and far shorter than a step.
+constexpr std::chrono::microseconds spin_time{100};
+
+void relax() {
+#ifdef __x86_64__
+    __builtin_ia32_pause();
+#endif
+}
+
+/// Returns the first value other than `old`.
+uint32_t await_change(const std::atomic<uint32_t>& value, uint32_t old) {
+    const auto deadline = std::chrono::steady_clock::now() + spin_time;
+    do {
+        for (int i = 0; i < 32; ++i) {
+            if (const uint32_t now = value.load(); now != old) return now;
+            relax();
+        }
+    } while (std::chrono::steady_clock::now() < deadline);
+    value.wait(old);
+    return value.load();
+}
+
+}  // namespace
+
+int default_threads() {
+    static const int threads = std::clamp(os::usable_cores(), 1, max_threads);
+    return threads;
+}
+
+/// A loop waits only for the workers that joined it, so one that the system has put aside delays nothing.
+struct ThreadPool::Shared {
+    alignas(64) std::atomic<uint32_t> epoch = 0;  ///< odd while a loop is open to workers
+    alignas(64) std::atomic<uint32_t> joined = 0;
+    alignas(64) std::atomic<int64_t> next = 0;
+    alignas(64) int64_t count = 0;
+    const void* task = nullptr;
+    void (*call)(const void*, int64_t) = nullptr;
+    std::atomic<bool> busy = false;
+    std::atomic<bool> failed = false;
+    std::atomic<bool> stopping = false;
+    std::exception_ptr failure;
+    std::vector<std::thread> workers;
+
+    ~Shared() {
+        stopping = true;
+        epoch += 2;
+        epoch.notify_all();
+        for (std::thread& worker : workers) worker.join();
+    }
+
+    void drain() {
+        try {
+            for (int64_t index = next++; index < count; index = next++) call(task, index);
+        } catch (...) {
+            if (!failed.exchange(true)) failure = std::current_exception();
+            next = count;
+        }
+    }
+
+    void serve() {
+        for (uint32_t seen = 0; !stopping;) {
+            seen = await_change(epoch, seen);
+            if (seen % 2 == 0) continue;
+            ++joined;
+            if (epoch == seen) drain();
+            if (--joined == 0) joined.notify_one();
+        }
+    }
+};
+
+ThreadPool::ThreadPool(int threads) : shared_(std::make_unique<Shared>()) {
+    require<UsageError>(threads >= 0 && threads <= max_threads, "the thread count must be from 1 to ", max_threads,
+                        ", not ", threads);
+    if (threads == 0) threads = default_threads();
+    for (int i = 1; i < threads; ++i) shared_->workers.emplace_back(&Shared::serve, shared_.get());
+}
+
+ThreadPool::~ThreadPool() = default;
+
+int ThreadPool::size() const { return static_cast<int>(shared_->workers.size()) + 1; }
+
+void ThreadPool::run(int64_t count, const void* task, void (*call)(const void*, int64_t)) {
+    Shared& shared = *shared_;
+    if (count <= 1 || shared.workers.empty() || shared.busy.exchange(true)) {
+        for (int64_t index = 0; index < count; ++index) call(task, index);
+        return;
+    }
+    shared.count = count;
+    shared.task = task;
+    shared.call = call;
+    shared.next = 0;
+    ++shared.epoch;
+    shared.epoch.notify_all();
+    shared.drain();
+    ++shared.epoch;
+    for (uint32_t left = shared.joined; left != 0;) left = await_change(shared.joined, left);
+
+    const std::exception_ptr failure = std::exchange(shared.failure, nullptr);
+    shared.failed = false;
+    shared.busy = false;
+    if (failure) std::rethrow_exception(failure);
+}
+
+}  // namespace millrace

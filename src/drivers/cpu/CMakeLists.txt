@@ -1,0 +1,1 @@
+millrace_room(drivers_cpu USES base device)

@@ -1,0 +1,139 @@
+#include "drivers/cpu/cpu.h"
+
+#include <chrono>
+#include <cstring>
+
+#include "base/error.h"
+#include "base/host.h"
+
+namespace millrace::cpu {
+namespace {
+
+/// More than any machine has, and small enough to round up and add to.
+constexpr size_t no_limit = size_t{1} << 46;
+
+class HostBuffer final : public Buffer {
+public:
+    HostBuffer(std::span<std::byte> bytes, std::shared_ptr<const void> owner)
+        : bytes_(bytes), owner_(std::move(owner)) {}
+
+    size_t size() const override { return bytes_.size(); }
+    std::byte* host() override { return bytes_.data(); }
+
+private:
+    std::span<std::byte> bytes_;
+    std::shared_ptr<const void> owner_;
+};
+
+class HostRecording final : public Recording {
+public:
+    HostRecording(std::vector<Command> commands, bool timed) : commands_(std::move(commands)), timed_(timed) {}
+
+    std::vector<double> seconds() override { return seconds_; }
+
+    void run() {
+        using Clock = std::chrono::steady_clock;
+        seconds_.clear();
+        for (const Command& command : commands_) {
+            const Clock::time_point start = timed_ ? Clock::now() : Clock::time_point();
+            command.host();
+            if (timed_) seconds_.push_back(std::chrono::duration<double>(Clock::now() - start).count());
+        }
+    }
+
+private:
+    std::vector<Command> commands_;
+    bool timed_;
+    std::vector<double> seconds_;
+};
+
+std::byte* address_of(const Range& range) {
+    require(range.buffer && range.buffer->host(), "cpu: the buffer belongs to another device");
+    const size_t size = range.buffer->size();
+    require(range.offset <= size && range.size <= size - range.offset, "cpu: ", range.size, " bytes at ", range.offset,
+            " do not lie within a buffer of ", size);
+    return range.buffer->host() + range.offset;
+}
+
+void move_bytes(void* target, const void* source, size_t size) {
+    if (size > 0) std::memcpy(target, source, size);
+}
+
+class Host final : public Device {
+public:
+    explicit Host(int threads) : pool_(threads) { info_.capabilities.compute_units = pool_.size(); }
+
+    ThreadPool& pool() { return pool_; }
+    const DeviceInfo& info() const override { return info_; }
+
+    std::shared_ptr<Buffer> allocate(size_t bytes) override {
+        auto pages = std::make_shared<os::Pages>(bytes);
+        return std::make_shared<HostBuffer>(std::span(pages->data(), bytes), pages);
+    }
+
+    std::shared_ptr<Pipeline> compile(const Source& source) override {
+        fail("cpu: ", source.name, " is a GPU kernel, but the CPU runs host functions");
+    }
+
+    std::shared_ptr<Recording> record(std::vector<Command> commands, bool timed) override {
+        for (const Command& command : commands) require(command.host != nullptr, "cpu: a command has no host function");
+        return std::make_shared<HostRecording>(std::move(commands), timed);
+    }
+
+    void write(const Range& target, const void* source) override {
+        move_bytes(address_of(target), source, target.size);
+    }
+
+    void read(const Range& source, void* target) override { move_bytes(target, address_of(source), source.size); }
+
+    void copy(const Range& source, const Range& target) override {
+        require(source.size == target.size, "cpu: ", source.size, " bytes cannot be copied to ", target.size);
+        write(target, address_of(source));
+    }
+
+    void submit(const std::shared_ptr<Recording>& recording) override {
+        dynamic_cast<HostRecording&>(*recording).run();
+    }
+
+    Event signal() override { return ++events_; }
+    void wait(Event) override {}
+    bool finished(Event) override { return true; }
+
+private:
+    DeviceInfo info_ = describe();
+    ThreadPool pool_;
+    Event events_ = 0;
+};
+
+}  // namespace
+
+DeviceInfo describe() {
+    const os::MemoryStatus memory = os::memory_status();
+    return {.name = "cpu",
+            .description = os::processor_name(),
+            .driver = "built in",
+            .identity = "cpu",
+            .kind = DeviceKind::Cpu,
+            .total_memory = memory.total,
+            .free_memory = memory.available,
+            .dialect = Dialect::Host,
+            .capabilities = {.max_binding = no_limit,
+                             .max_buffer = no_limit,
+                             .binding_alignment = 64,
+                             .compute_units = default_threads()}};
+}
+
+std::unique_ptr<Device> open(int threads) { return std::make_unique<Host>(threads); }
+
+std::shared_ptr<Buffer> wrap(std::span<const std::byte> bytes, std::shared_ptr<const void> owner) {
+    return std::make_shared<HostBuffer>(std::span(const_cast<std::byte*>(bytes.data()), bytes.size()),
+                                        std::move(owner));
+}
+
+ThreadPool& pool_of(Device& device) {
+    auto* host = dynamic_cast<Host*>(&device);
+    require(host != nullptr, device.info().name, " is not the CPU");
+    return host->pool();
+}
+
+}  // namespace millrace::cpu

@@ -1,0 +1,1 @@
+millrace_room(graph USES base quant device)
