@@ -243,7 +243,8 @@ void AtomicFile::commit() {
     if (!named_) {
         ::unlink(partial_path_.c_str());
         const std::string self = cat("/proc/self/fd/", number_);
-        check(::linkat(AT_FDCWD, self.c_str(), AT_FDCWD, partial_path_.c_str(), AT_SYMLINK_FOLLOW) == 0, "write", path_);
+        check(::linkat(AT_FDCWD, self.c_str(), AT_FDCWD, partial_path_.c_str(), AT_SYMLINK_FOLLOW) == 0, "write",
+              path_);
         named_ = true;
     }
     rename(partial_path_, path_);

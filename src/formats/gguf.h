@@ -70,7 +70,7 @@ public:
 private:
     struct Shard;
     void add(Shard& shard);
-    void add_other_shards(Shard& named);
+    void add_shards(Shard& named);
 
     std::string path_;
     Metadata metadata_;

@@ -1,0 +1,1 @@
+millrace_room(formats USES base quant)
