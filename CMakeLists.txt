@@ -14,6 +14,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 
+include(cmake/Linking.cmake)
 include(cmake/Rooms.cmake)
 
 # From the bottom up: a room may use only those before it.
@@ -23,6 +24,8 @@ foreach(room base quant device lang drivers graph reference kernels/cpu kernels/
         add_subdirectory(src/${room})
     endif()
 endforeach()
+
+include(cmake/Install.cmake)
 
 if(MILLRACE_TESTS)
     enable_testing()

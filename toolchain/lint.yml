@@ -1,0 +1,10 @@
+# Formatters, linters, and the compiler of the sanitizers and fuzzers.
+channels: [conda-forge]
+dependencies:
+  - clangxx=22.1
+  - clang-tools=22.1
+  - compiler-rt=22.1
+  - python=3.12
+  - ruff=0.16
+  - mypy=2.3
+  - shellcheck=0.11
