@@ -18,7 +18,9 @@ struct DeviceInfo {
     std::string name;         ///< what --device takes: "vulkan0"
     std::string description;  ///< the card
     std::string driver;       ///< its name and version, which key the caches
-    std::string identity;     ///< equal for one card seen through several APIs
+    /// Equal for one card seen through several APIs. They share nothing finer than the PCI vendor number, so it is that,
+    /// in decimal, and all the cards of one vendor are taken from one API.
+    std::string identity;
     DeviceKind kind = DeviceKind::Software;
     size_t total_memory = 0;
     size_t free_memory = 0;

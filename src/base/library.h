@@ -1,0 +1,13 @@
+#pragma once
+
+#include <string>
+
+namespace millrace {
+
+/// Loads a shared library for the life of the process and finds `symbol` in it. Fails with the loader's reason.
+void* load_symbol(const std::string& library, const char* symbol);
+
+/// The folder of the program or shared library that holds this code, with links resolved.
+std::string own_folder();
+
+}  // namespace millrace

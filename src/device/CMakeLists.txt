@@ -1,0 +1,1 @@
+millrace_room(device USES base)
