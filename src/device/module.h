@@ -27,6 +27,6 @@ Backend* create_backend(void (*log)(std::string_view)) {
 }  // namespace millrace
 
 /// Stands once in each module, outside any namespace. `Kind` derives from Backend.
-#define MILLRACE_DRIVER(Kind)                                                                \
+#define MILLRACE_DRIVER(Kind)                                                            \
     extern "C" [[gnu::visibility("default")]] const millrace::Module millrace_driver = { \
         millrace::module_version, millrace::create_backend<Kind>}

@@ -1,0 +1,35 @@
+# The room that assembles the registry. Whatever uses it also has the modules built.
+set(door ${PROJECT_BINARY_DIR}/rooms/drivers)
+file(MAKE_DIRECTORY ${door}/drivers)
+file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/drivers.h ${door}/drivers/drivers.h SYMBOLIC)
+add_library(millrace_drivers STATIC drivers.cpp)
+target_include_directories(millrace_drivers PUBLIC ${door})
+target_link_libraries(millrace_drivers PUBLIC millrace_device)
+
+# millrace_driver(NAME [LINKS library...])
+# Makes the target driver_NAME, the module lib/millrace/driver-NAME.so, of the sources in the current folder. They
+# include each other as "drivers/NAME/...", and one of them holds MILLRACE_DRIVER.
+function(millrace_driver name)
+    cmake_parse_arguments(ARG "" "" "LINKS" ${ARGN})
+    file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+    set(door ${PROJECT_BINARY_DIR}/rooms/driver_${name})
+    file(MAKE_DIRECTORY ${door}/drivers)
+    file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR} ${door}/drivers/${name} SYMBOLIC)
+    add_library(driver_${name} MODULE ${sources})
+    set_target_properties(driver_${name} PROPERTIES
+        PREFIX "" OUTPUT_NAME driver-${name} LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/millrace)
+    target_include_directories(driver_${name} PRIVATE ${door})
+    target_link_libraries(driver_${name} PRIVATE millrace_device ${ARG_LINKS})
+    add_dependencies(millrace_drivers driver_${name})
+endfunction()
+
+foreach(driver cpu vulkan kompute opencl webgpu)
+    if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${driver}/CMakeLists.txt)
+        add_subdirectory(${driver})
+    endif()
+endforeach()
+
+# The CPU's driver is no module: it is linked in.
+if(TARGET millrace_cpu_driver)
+    target_link_libraries(millrace_drivers PUBLIC millrace_cpu_driver)
+endif()
