@@ -1,0 +1,133 @@
+#include "drivers/vulkan/core/describe.h"
+
+#include <algorithm>
+
+#include "base/cat.h"
+
+namespace millrace::vulkan {
+namespace {
+
+constexpr uint32_t preferred_subgroup = 32;
+// Some drivers state limits in the millions, or of 2^32 - 1, which no int holds.
+constexpr uint32_t most_bindings = 32;
+constexpr uint32_t most_groups = (1U << 31) - 1;
+
+// Subgroups are offered only where a pipeline can be promised full ones of a single size.
+uint32_t subgroup_of(const Properties& properties, const Features& features) {
+    constexpr VkSubgroupFeatureFlags needed =
+        VK_SUBGROUP_FEATURE_BASIC_BIT | VK_SUBGROUP_FEATURE_SHUFFLE_BIT | VK_SUBGROUP_FEATURE_ARITHMETIC_BIT;
+    const auto& sizes = properties.subgroup_size;
+    if ((properties.v11.subgroupSupportedOperations & needed) != needed ||
+        (properties.v11.subgroupSupportedStages & VK_SHADER_STAGE_COMPUTE_BIT) == 0 ||
+        features.subgroup_size.computeFullSubgroups == VK_FALSE) {
+        return 0;
+    }
+    if (sizes.minSubgroupSize != sizes.maxSubgroupSize && !can_choose_subgroup(properties, features)) return 0;
+    const uint32_t size = std::clamp(preferred_subgroup, sizes.minSubgroupSize, sizes.maxSubgroupSize);
+    return size >= 4 ? size : 0;
+}
+
+std::optional<MatrixShape> matrix_of(const Properties& properties) {
+    std::optional<MatrixShape> best;
+    for (const VkCooperativeMatrixPropertiesKHR& offer : properties.matrices) {
+        if (offer.AType != VK_COMPONENT_TYPE_FLOAT16_KHR || offer.BType != VK_COMPONENT_TYPE_FLOAT16_KHR ||
+            offer.CType != VK_COMPONENT_TYPE_FLOAT32_KHR || offer.ResultType != VK_COMPONENT_TYPE_FLOAT32_KHR ||
+            offer.scope != VK_SCOPE_SUBGROUP_KHR || offer.saturatingAccumulation == VK_TRUE) {
+            continue;
+        }
+        const MatrixShape shape{static_cast<int>(offer.MSize), static_cast<int>(offer.NSize),
+                                static_cast<int>(offer.KSize)};
+        if (shape.m == 16 && shape.n == 16 && shape.k == 16) return shape;
+        if (!best) best = shape;  // drivers list their fastest first
+    }
+    return best;
+}
+
+uint32_t threads_of(const Properties& properties, const Features& features, uint32_t subgroup) {
+    const VkPhysicalDeviceLimits& limits = properties.core.limits;
+    const uint32_t threads = std::min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]);
+    if (subgroup == 0 || !can_choose_subgroup(properties, features)) return threads;
+    return std::min<uint64_t>(threads, uint64_t{subgroup} * properties.subgroup_size.maxComputeWorkgroupSubgroups);
+}
+
+}  // namespace
+
+DeviceKind kind_of(const Properties& properties) {
+    switch (properties.core.deviceType) {
+        case VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU: return DeviceKind::Discrete;
+        case VK_PHYSICAL_DEVICE_TYPE_CPU: return DeviceKind::Software;
+        default: return DeviceKind::Integrated;
+    }
+}
+
+bool can_choose_subgroup(const Properties& properties, const Features& features) {
+    return features.subgroup_size.subgroupSizeControl == VK_TRUE &&
+           (properties.subgroup_size.requiredSubgroupSizeStages & VK_SHADER_STAGE_COMPUTE_BIT) != 0;
+}
+
+Capabilities capabilities_of(const Properties& properties, const Features& features) {
+    const VkPhysicalDeviceLimits& limits = properties.core.limits;
+    const auto& amd = properties.amd;
+    Capabilities result;
+    result.subgroup = subgroup_of(properties, features);
+    result.max_threads = threads_of(properties, features, result.subgroup);
+    result.shared_bytes = limits.maxComputeSharedMemorySize;
+    result.max_bindings = std::min({limits.maxPerStageDescriptorStorageBuffers, limits.maxDescriptorSetStorageBuffers,
+                                    limits.maxPerStageResources, most_bindings});
+    result.max_groups = std::min({limits.maxComputeWorkGroupCount[0], limits.maxComputeWorkGroupCount[1], most_groups});
+    result.binding_alignment = std::max<size_t>(16, limits.minStorageBufferOffsetAlignment);
+    result.max_buffer = properties.v11.maxMemoryAllocationSize;
+    if (properties.maintenance.maxBufferSize > 0) {
+        result.max_buffer = std::min<size_t>(result.max_buffer, properties.maintenance.maxBufferSize);
+    }
+    result.max_buffer -= result.max_buffer % result.binding_alignment;
+    result.max_binding = std::min<size_t>(limits.maxStorageBufferRange, result.max_buffer);
+    result.max_binding -= result.max_binding % result.binding_alignment;
+    result.compute_units = properties.nvidia.shaderSMCount +
+                           amd.shaderEngineCount * amd.shaderArraysPerEngineCount * amd.computeUnitsPerShaderArray;
+    result.f16 = features.small_types.shaderFloat16 == VK_TRUE;
+    result.dot = features.dot.shaderIntegerDotProduct == VK_TRUE;
+    if (result.f16 && result.subgroup > 0 && features.memory_model.vulkanMemoryModel == VK_TRUE) {
+        result.matrix = matrix_of(properties);
+    }
+    return result;
+}
+
+// A card's memory is its largest own heap: a second one is a window on the first. A GPU that shares the host's memory
+// may call only a small part of it its own, and can use every heap.
+Memory memory_of(DeviceKind kind, const VkPhysicalDeviceMemoryProperties& memory,
+                 const VkPhysicalDeviceMemoryBudgetPropertiesEXT* budget) {
+    Memory result;
+    for (uint32_t i = 0; i < memory.memoryHeapCount; ++i) {
+        const VkMemoryHeap& heap = memory.memoryHeaps[i];
+        // Without a budget, this is the share that the allocator will take.
+        size_t free = heap.size / 10 * 8;
+        if (budget != nullptr) free = budget->heapBudget[i] - std::min(budget->heapBudget[i], budget->heapUsage[i]);
+        if (kind != DeviceKind::Discrete) {
+            result = {result.total + heap.size, result.free + free};
+        } else if ((heap.flags & VK_MEMORY_HEAP_DEVICE_LOCAL_BIT) != 0 && heap.size > result.total) {
+            result = {heap.size, free};
+        }
+    }
+    return result;
+}
+
+DeviceInfo describe(const Adapter& adapter) {
+    const Properties& properties = adapter.properties;
+    VkPhysicalDeviceMemoryProperties2 heaps{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MEMORY_PROPERTIES_2};
+    VkPhysicalDeviceMemoryBudgetPropertiesEXT budget{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MEMORY_BUDGET_PROPERTIES_EXT};
+    const bool budgeted = adapter.enables(VK_EXT_MEMORY_BUDGET_EXTENSION_NAME);
+    if (budgeted) chain(heaps, budget);
+    vkGetPhysicalDeviceMemoryProperties2(adapter.handle, &heaps);
+    const Memory memory = memory_of(kind_of(properties), heaps.memoryProperties, budgeted ? &budget : nullptr);
+    return {.description = properties.core.deviceName,
+            .driver = cat(properties.driver.driverName, ' ', properties.driver.driverInfo),
+            .identity = cat(properties.core.vendorID),
+            .kind = kind_of(properties),
+            .total_memory = memory.total,
+            .free_memory = memory.free,
+            .dialect = Dialect::Glsl,
+            .capabilities = capabilities_of(properties, adapter.features)};
+}
+
+}  // namespace millrace::vulkan

@@ -1,0 +1,22 @@
+#pragma once
+
+#include "drivers/vulkan/core/adapter.h"
+
+/// From Vulkan's terms to ours. All but `describe` are pure, so that cards that are not at hand can be tested.
+namespace millrace::vulkan {
+
+struct Memory {
+    size_t total = 0;
+    size_t free = 0;
+};
+
+DeviceKind kind_of(const Properties& properties);
+bool can_choose_subgroup(const Properties& properties, const Features& features);
+Capabilities capabilities_of(const Properties& properties, const Features& features);
+/// `budget` is null if the driver keeps none.
+Memory memory_of(DeviceKind kind, const VkPhysicalDeviceMemoryProperties& memory,
+                 const VkPhysicalDeviceMemoryBudgetPropertiesEXT* budget);
+
+DeviceInfo describe(const Adapter& adapter);
+
+}  // namespace millrace::vulkan

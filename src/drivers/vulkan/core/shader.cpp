@@ -1,0 +1,125 @@
+#include "drivers/vulkan/core/shader.h"
+
+#include <glslang/build_info.h>
+#include <shaderc/shaderc.h>
+
+#include <cstring>
+#include <functional>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "device/kernel_cache.h"
+#include "drivers/vulkan/core/describe.h"
+
+namespace millrace::vulkan {
+namespace {
+
+bool has_spirv_16(const Context& context) { return context.adapter.version >= VK_API_VERSION_1_3; }
+
+std::string compiler_of(const Context& context) {
+    return cat("glslang ", GLSLANG_VERSION_MAJOR, '.', GLSLANG_VERSION_MINOR, '.', GLSLANG_VERSION_PATCH, " SPIR-V ",
+               has_spirv_16(context) ? "1.6" : "1.5");
+}
+
+// The driver optimises whatever it is given, so shaderc's optimiser would only add its time.
+std::string run_shaderc(const Context& context, const Source& source) {
+    static shaderc_compiler* const compiler = shaderc_compiler_initialize();
+    const std::unique_ptr<shaderc_compile_options, decltype(&shaderc_compile_options_release)> options(
+        shaderc_compile_options_initialize(), shaderc_compile_options_release);
+    shaderc_compile_options_set_target_env(
+        options.get(), shaderc_target_env_vulkan,
+        has_spirv_16(context) ? shaderc_env_version_vulkan_1_3 : shaderc_env_version_vulkan_1_2);
+    const std::unique_ptr<shaderc_compilation_result, decltype(&shaderc_result_release)> result(
+        shaderc_compile_into_spv(compiler, source.text.data(), source.text.size(), shaderc_compute_shader, "line",
+                                 "main", options.get()),
+        shaderc_result_release);
+    require<OutOfMemory>(result != nullptr, "out of memory compiling kernel ", source.name);
+    if (shaderc_result_get_compilation_status(result.get()) != shaderc_compilation_status_success) {
+        const std::string_view errors = shaderc_result_get_error_message(result.get());
+        fail("kernel ", source.name, " does not compile: ", errors.substr(0, errors.find('\n')));
+    }
+    return {shaderc_result_get_bytes(result.get()), shaderc_result_get_length(result.get())};
+}
+
+std::string text_of(const VkPipelineExecutableStatisticKHR& statistic) {
+    switch (statistic.format) {
+        case VK_PIPELINE_EXECUTABLE_STATISTIC_FORMAT_BOOL32_KHR: return cat(statistic.value.b32);
+        case VK_PIPELINE_EXECUTABLE_STATISTIC_FORMAT_INT64_KHR: return cat(statistic.value.i64);
+        case VK_PIPELINE_EXECUTABLE_STATISTIC_FORMAT_UINT64_KHR: return cat(statistic.value.u64);
+        default: return cat(statistic.value.f64);
+    }
+}
+
+void report_statistics(const Context& context, const Source& source, VkPipeline pipeline) {
+    const VkPipelineExecutableInfoKHR executable{VK_STRUCTURE_TYPE_PIPELINE_EXECUTABLE_INFO_KHR, nullptr, pipeline, 0};
+    const auto list = MILLRACE_VULKAN_FUNCTION(context.adapter.instance, vkGetPipelineExecutableStatisticsKHR);
+    std::string line = cat("kernel ", source.name);
+    for (const auto& statistic :
+         enumerate<VkPipelineExecutableStatisticKHR>(std::bind_front(list, context.device, &executable),
+                                                     {VK_STRUCTURE_TYPE_PIPELINE_EXECUTABLE_STATISTIC_KHR})) {
+        line += cat("; ", statistic.name, ' ', text_of(statistic));
+    }
+    notice(line);
+}
+
+void store_cache(const Context& context, VkPipelineCache cache, const CachedKernel& entry) {
+    size_t size = 0;
+    vkGetPipelineCacheData(context.device, cache, &size, nullptr);
+    if (size <= sizeof(VkPipelineCacheHeaderVersionOne)) return;
+    std::string bytes(size, '\0');
+    if (vkGetPipelineCacheData(context.device, cache, &size, bytes.data()) != VK_SUCCESS) return;
+    entry.store({bytes.data(), size});
+}
+
+// One small cache a kernel, so that a start reads only what it uses and processes never overwrite each other's.
+VkPipeline create_cached(const Context& context, const Source& source, const VkComputePipelineCreateInfo& info) {
+    const auto& uuid = context.adapter.properties.core.pipelineCacheUUID;
+    const CachedKernel entry(context.info,
+                             cat(compiler_of(context), " pipeline ", info.flags, ' ', info.stage.flags, ' ',
+                                 std::string_view(reinterpret_cast<const char*>(uuid), sizeof uuid)),
+                             source);
+    const std::string saved = entry.load().value_or("");
+    const Owned<VkPipelineCache, vkDestroyPipelineCache> cache(context.device, vkCreatePipelineCache,
+                                                               {.sType = VK_STRUCTURE_TYPE_PIPELINE_CACHE_CREATE_INFO,
+                                                                .initialDataSize = saved.size(),
+                                                                .pInitialData = saved.data()});
+    VkPipeline pipeline = VK_NULL_HANDLE;
+    check(vkCreateComputePipelines(context.device, *cache, 1, &info, nullptr, &pipeline),
+          cat("build kernel ", source.name).c_str());
+    if (saved.empty()) store_cache(context, *cache, entry);
+    return pipeline;
+}
+
+}  // namespace
+
+std::vector<uint32_t> compile_spirv(const Context& context, const Source& source) {
+    const CachedKernel entry(context.info, compiler_of(context), source);
+    std::optional<std::string> bytes = entry.load();
+    if (!bytes) {
+        bytes = run_shaderc(context, source);
+        entry.store(*bytes);
+    }
+    std::vector<uint32_t> words(bytes->size() / 4);
+    std::memcpy(words.data(), bytes->data(), words.size() * 4);
+    return words;
+}
+
+VkPipeline create_pipeline(const Context& context, const Source& source, VkComputePipelineCreateInfo info) {
+    const Adapter& adapter = context.adapter;
+    const uint32_t subgroup = context.info.capabilities.subgroup;
+    VkPipelineShaderStageRequiredSubgroupSizeCreateInfo size{
+        VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO, nullptr, subgroup};
+    if (source.uses_subgroups && subgroup > 0) {
+        if (can_choose_subgroup(adapter.properties, adapter.features)) chain(info.stage, size);
+        if (source.threads % subgroup == 0) {
+            info.stage.flags |= VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT;
+        }
+    }
+    const bool with_statistics = adapter.features.statistics.pipelineExecutableInfo == VK_TRUE;
+    if (with_statistics) info.flags |= VK_PIPELINE_CREATE_CAPTURE_STATISTICS_BIT_KHR;
+    VkPipeline pipeline = create_cached(context, source, info);
+    if (with_statistics) report_statistics(context, source, pipeline);
+    return pipeline;
+}
+
+}  // namespace millrace::vulkan

@@ -1,0 +1,49 @@
+#pragma once
+
+#include "drivers/vulkan/core/context.h"
+
+struct VmaAllocator_T;
+struct VmaAllocation_T;
+
+namespace millrace::vulkan {
+
+/// Packs small buffers into shared blocks, since a device may allow only 4,096 allocations.
+class Allocator {
+public:
+    explicit Allocator(const Context& context);
+    Allocator(const Allocator&) = delete;
+    Allocator& operator=(const Allocator&) = delete;
+    ~Allocator();
+
+private:
+    friend class VulkanBuffer;
+    VmaAllocator_T* handle_ = nullptr;
+    bool discrete_;
+};
+
+class VulkanBuffer final : public Buffer {
+public:
+    enum class Place { Device, Staging };
+
+    VulkanBuffer(const Allocator& allocator, size_t bytes, Place place);
+    VulkanBuffer(const VulkanBuffer&) = delete;
+    VulkanBuffer& operator=(const VulkanBuffer&) = delete;
+    ~VulkanBuffer() override;
+
+    size_t size() const override { return size_; }
+    VkBuffer handle() const { return handle_; }
+
+    /// Of a staging buffer. They flush and invalidate the host's caches where the memory is not coherent.
+    void put(size_t offset, const void* source, size_t bytes);
+    void get(size_t offset, void* target, size_t bytes) const;
+
+private:
+    VmaAllocator_T* allocator_;
+    VmaAllocation_T* allocation_ = nullptr;
+    VkBuffer handle_ = VK_NULL_HANDLE;
+    size_t size_;
+};
+
+inline VkBuffer handle_of(const Range& range) { return static_cast<const VulkanBuffer&>(*range.buffer).handle(); }
+
+}  // namespace millrace::vulkan
