@@ -30,6 +30,4 @@ foreach(driver cpu vulkan kompute opencl webgpu)
 endforeach()
 
 # The CPU's driver is no module: it is linked in.
-if(TARGET millrace_cpu_driver)
-    target_link_libraries(millrace_drivers PUBLIC millrace_cpu_driver)
-endif()
+target_link_libraries(millrace_drivers PUBLIC millrace_drivers_cpu)
