@@ -32,18 +32,22 @@ public:
     /// Row-major F32 or I32: a norm's weight, a bias. `bytes` is copied.
     SharedResident add_plain(std::string name, Type type, int rows, int columns, std::span<const std::byte> bytes);
 
-    /// Exactly what `load` will allocate.
+    /// Exactly what `load` will allocate, or on the CPU use where it lies.
     size_t bytes() const;
 
     /// Allocates, repacks on all cores and uploads all that was added since the last call, and waits for it.
     /// `progress` gets the source bytes done and in all, on this thread, and may throw to stop the load.
-    void load(const std::function<void(size_t done, size_t total)>& progress = {});
+    /// `release` gets source bytes that the device no longer needs, so that a mapped file can drop their pages.
+    void load(const std::function<void(size_t done, size_t total)>& progress = {},
+              const std::function<void(std::span<const std::byte>)>& release = {});
 
 private:
     struct Pending {
         SharedResident resident;
         std::vector<std::byte> plain;
     };
+
+    void allocate_all();
 
     Device* device_;
     std::vector<Pending> pending_;

@@ -1,0 +1,55 @@
+#include "compiler/pipelines.h"
+
+#include "base/cat.h"
+#include "base/os.h"
+
+namespace millrace::compiler {
+namespace {
+
+/// Far more than a model needs. Past it, those that no plan uses are dropped.
+constexpr size_t max_pipelines = 2048;
+
+std::string key_of(const gpu::Launch& launch, const lang::Signature& signature) {
+    std::string key = cat(launch.name, ' ', launch.key, ' ', signature.threads, signature.folded ? " folded" : "");
+    for (const int binding : signature.binding_of) key += cat(' ', binding, signature.writable[binding] ? 'w' : 'r');
+    return key;
+}
+
+std::string_view extension_of(Dialect dialect) {
+    if (dialect == Dialect::Glsl) return "comp";
+    return dialect == Dialect::Wgsl ? "wgsl" : "cl";
+}
+
+}  // namespace
+
+std::shared_ptr<Pipeline> Pipelines::compile(const Request& request) const {
+    const DeviceInfo& device = request.device->info();
+    const Source source =
+        lang::print(device.dialect, device.capabilities, request.dispatch->signature, request.launch->build);
+    if (!dump_folder_.empty()) {
+        const auto hash = static_cast<uint32_t>(std::hash<std::string>()(source.text));
+        os::write_atomically(cat(dump_folder_, '/', source.name, '-', hash, '.', extension_of(device.dialect)),
+                             source.text);
+    }
+    return request.device->compile(source);
+}
+
+size_t Pipelines::provide(std::span<const Request> requests, ThreadPool& pool) {
+    if (pipelines_.size() > max_pipelines) {
+        std::erase_if(pipelines_, [](const auto& entry) { return entry.second.use_count() <= 1; });
+    }
+    std::vector<std::shared_ptr<Pipeline>*> entries;
+    std::map<std::shared_ptr<Pipeline>*, const Request*> missing;
+    for (const Request& request : requests) {
+        auto& entry = pipelines_[{request.device, key_of(*request.launch, request.dispatch->signature)}];
+        if (!entry) missing.emplace(&entry, &request);
+        entries.push_back(&entry);
+    }
+    const std::vector<decltype(missing)::value_type> work(missing.begin(), missing.end());
+    pool.for_each(std::ssize(work), [&](int64_t index) { *work[index].first = compile(*work[index].second); });
+    for (size_t index = 0; index < requests.size(); ++index)
+        requests[index].dispatch->command.pipeline = *entries[index];
+    return work.size();
+}
+
+}  // namespace millrace::compiler

@@ -1,0 +1,105 @@
+#include "compiler/plan.h"
+
+#include <algorithm>
+
+#include "compiler/footprint.h"
+#include "compiler/lower.h"
+
+namespace millrace::compiler {
+namespace {
+
+using graph::Node;
+using graph::Tensor;
+
+/// For each value, the last segment that needs it; past all of them for a resident.
+std::vector<size_t> last_segments(const Plan& plan) {
+    const auto& values = plan.graph->values();
+    std::vector<size_t> last(values.size());
+    for (size_t index = 0; index < plan.segments.size(); ++index) {
+        for (const Transfer& transfer : plan.segments[index].arrivals) last[transfer.from] = index;
+        for (const Node& node : plan.segments[index].nodes) {
+            for (const Tensor& input : node.inputs) {
+                if (input) last[input.value] = index;
+            }
+        }
+    }
+    for (size_t value = 0; value < values.size(); ++value) {
+        if (values[value].resident) last[value] = plan.segments.size();
+    }
+    return last;
+}
+
+gpu::Launch describe_on_host(const Node& node) {
+    gpu::Launch launch{.name = std::string(name_of(node.op))};
+    const auto add = [&](const Tensor& tensor, gpu::Operand::Access access) {
+        if (!tensor) return;
+        launch.operands.push_back({tensor, access});
+        double rows = tensor.rows;
+        if (is_packed(tensor)) {
+            const double results = node.outputs[0].rows;
+            const double matrix_rows = rows / tensor.resident()->matrices;
+            const bool lookup = node.as<graph::GetRows>() != nullptr;
+            rows = std::min(rows, lookup ? results : results * matrix_rows);
+            launch.flops = lookup ? 0 : 2 * results * matrix_rows * tensor.columns;
+        }
+        // How much of a cache is touched is known only when the step runs.
+        if (tensor.type == Type::F16 && !is_packed(tensor)) rows = 0;
+        launch.bytes += rows * static_cast<double>(bytes_of(tensor.type, tensor.columns));
+    };
+    for (const Tensor& input : node.inputs) add(input, gpu::Operand::Access::Read);
+    for (const Tensor& output : node.outputs) add(output, gpu::Operand::Access::Write);
+    return launch;
+}
+
+}  // namespace
+
+void place_barriers(std::vector<Step>& steps) {
+    struct Touch {
+        Footprint area;
+        bool written;
+    };
+    std::vector<Touch> stage;
+    for (Step& step : steps) {
+        std::vector<Touch> touches;
+        for (const gpu::Operand& operand : step.launch.operands) {
+            if (!is_packed(operand.tensor)) touches.push_back({footprint(operand.tensor), operand.written()});
+        }
+        const auto conflicts = [&](const Touch& touch) {
+            return std::ranges::any_of(stage, [&](const Touch& earlier) {
+                return (touch.written || earlier.written) && overlap(touch.area, earlier.area);
+            });
+        };
+        step.barrier = stage.empty() || std::ranges::any_of(touches, conflicts);
+        if (step.barrier) stage.clear();
+        stage.insert(stage.end(), touches.begin(), touches.end());
+    }
+}
+
+Plan make_plan(const graph::Graph& graph, const Options& options) {
+    Plan plan{.graph = std::make_unique<graph::Graph>(graph)};
+    plan.segments = partition(*plan.graph, options.stream_through);
+    const std::vector<size_t> last = last_segments(plan);
+    for (size_t index = 0; index < plan.segments.size(); ++index) {
+        Segment& segment = plan.segments[index];
+        if (is_host(*segment.device)) {
+            for (int node = 0; node < std::ssize(segment.nodes); ++node) {
+                segment.steps.push_back({describe_on_host(segment.nodes[node]), {node}});
+            }
+            continue;
+        }
+        std::vector<bool> needed_later(plan.graph->values().size());
+        for (size_t value = 0; value < last.size(); ++value) needed_later[value] = last[value] > index;
+        for (Lowered& lowered : lower(*plan.graph, segment.nodes, needed_later, segment.device->info().capabilities)) {
+            std::ranges::sort(lowered.nodes);
+            segment.steps.push_back({std::move(lowered.launch), std::move(lowered.nodes)});
+        }
+        plan.copies += separate_operands(*plan.graph, segment);
+        place_barriers(segment.steps);
+    }
+    place_values(plan);
+    return plan;
+}
+
+ArenaSize arena_size(const graph::Graph& graph, const Options& options) { return make_plan(graph, options).arena; }
+
+}  // namespace millrace::compiler

@@ -1,0 +1,102 @@
+#include "compiler/recorder.h"
+
+#include <algorithm>
+#include <deque>
+
+#include "compiler/footprint.h"
+#include "drivers/cpu/cpu.h"
+#include "kernels/cpu/kernels.h"
+
+namespace millrace::compiler {
+namespace {
+
+/// The part of one submission that the launch takes. A submission should take a slow device of its kind well under
+/// the two seconds after which desktops reset the GPU, and a fast one long enough to hide the cost of submitting.
+double share_of_submission(const gpu::Launch& launch, const DeviceInfo& device) {
+    if (device.dialect == Dialect::Host) return 0;
+    const bool discrete = device.kind == DeviceKind::Discrete;
+    const double flops = discrete ? 5e11 : 1e11;
+    const double bytes = discrete ? 32e9 : 8e9;
+    return std::max(launch.flops / flops, launch.bytes / bytes);
+}
+
+Command bind_on_host(const Plan& plan, const Arena& arena, const graph::Node& node) {
+    Command command;
+    const auto addresses = [&](const std::vector<graph::Tensor>& tensors) {
+        std::vector<std::byte*> result(tensors.size());
+        for (size_t index = 0; index < tensors.size(); ++index) {
+            if (!tensors[index]) continue;
+            const Range& range = command.bindings.emplace_back(arena.locate(plan, tensors[index]));
+            result[index] = range.buffer->host() + range.offset;
+        }
+        return result;
+    };
+    const std::vector<std::byte*> inputs = addresses(node.inputs);
+    const std::vector<std::byte*> outputs = addresses(node.outputs);
+    command.host = cpu::bind(node, inputs, outputs, cpu::pool_of(*node.device));
+    return command;
+}
+
+struct Bound {
+    const Step* step;
+    Dispatch dispatch;
+    double share;
+};
+
+std::vector<Bound> bind_segment(const Plan& plan, const Arena& arena, const Segment& segment) {
+    const DeviceInfo& device = segment.device->info();
+    std::vector<Bound> bound;
+    for (const Step& step : segment.steps) {
+        if (is_host(*segment.device)) {
+            bound.push_back({&step, {bind_on_host(plan, arena, segment.nodes[step.nodes.front()])}, 0});
+            continue;
+        }
+        std::vector<Range> operands;
+        operands.reserve(step.launch.operands.size());
+        for (const gpu::Operand& operand : step.launch.operands) {
+            operands.push_back(arena.locate(plan, operand.tensor, operand.piece));
+        }
+        bound.push_back(
+            {&step, bind_launch(step.launch, operands, device.capabilities), share_of_submission(step.launch, device)});
+        bound.back().dispatch.command.barrier = step.barrier;
+    }
+    return bound;
+}
+
+std::vector<Submission> record_segment(Device& device, std::vector<Bound>& bound, const Options& options) {
+    std::vector<Submission> submissions;
+    for (auto next = bound.begin(); next != bound.end();) {
+        Submission& submission = submissions.emplace_back();
+        std::vector<Command> commands;
+        double load = 0;
+        do {
+            load += next->share;
+            submission.steps.push_back(next->step);
+            commands.push_back(std::move(next->dispatch.command));
+        } while (++next != bound.end() && load + next->share <= 1 && !options.verify);
+        submission.recording = device.record(std::move(commands), is_timed(options));
+    }
+    return submissions;
+}
+
+}  // namespace
+
+Recorded record(const Plan& plan, const Arena& arena, Pipelines& pipelines, ThreadPool& pool, const Options& options,
+                Counters& counters) {
+    std::deque<std::vector<Bound>> segments;
+    std::vector<Pipelines::Request> requests;
+    for (const Segment& segment : plan.segments) {
+        for (Bound& bound : segments.emplace_back(bind_segment(plan, arena, segment))) {
+            if (!is_host(*segment.device)) requests.push_back({segment.device, &bound.step->launch, &bound.dispatch});
+        }
+    }
+    counters.kernels += pipelines.provide(requests, pool);
+    Recorded recorded;
+    for (size_t index = 0; index < segments.size(); ++index) {
+        recorded.push_back(record_segment(*plan.segments[index].device, segments[index], options));
+    }
+    ++counters.recordings;
+    return recorded;
+}
+
+}  // namespace millrace::compiler

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <span>
+
+#include "compiler/memory.h"
+#include "compiler/pipelines.h"
+
+namespace millrace::compiler {
+
+struct Submission {
+    std::shared_ptr<Recording> recording;
+    std::vector<const Step*> steps;  ///< for each command
+};
+
+/// For each segment, its submissions.
+using Recorded = std::vector<std::vector<Submission>>;
+
+/// Binds the plan to the arena as it is now, compiles the kernels that are new, and records the commands.
+Recorded record(const Plan& plan, const Arena& arena, Pipelines& pipelines, ThreadPool& pool, const Options& options,
+                Counters& counters);
+
+inline bool is_timed(const Options& options) { return options.profile || !options.trace.empty(); }
+
+}  // namespace millrace::compiler

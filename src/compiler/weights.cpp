@@ -1,0 +1,119 @@
+#include "compiler/weights.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/error.h"
+#include "base/numbers.h"
+#include "compiler/footprint.h"
+#include "compiler/uploader.h"
+#include "drivers/cpu/cpu.h"
+#include "kernels/cpu/kernels.h"
+
+namespace millrace::compiler {
+namespace {
+
+/// Larger allocations gain nothing, and fail sooner where memory is fragmented.
+constexpr size_t preferred_buffer = size_t{1} << 30;
+
+size_t aligned_bytes(const DeviceInfo& device, const std::vector<graph::Resident::Piece>& pieces) {
+    size_t bytes = 0;
+    for (const auto& piece : pieces) bytes += round_up(piece.range.size, value_alignment(device));
+    return bytes;
+}
+
+bool usable_in_place(const graph::Resident& weight) {
+    return weight.packed && is_host(*weight.device) && !cpu::needs_repacking(weight.type) &&
+           reinterpret_cast<uintptr_t>(weight.original.data()) % 4 == 0;
+}
+
+void pack_on_host(const graph::Resident& weight) {
+    const Range& range = weight.pieces.front().range;
+    cpu::pack({weight.type, weight.rows, weight.columns, weight.matrices}, weight.original.data(),
+              range.buffer->host() + range.offset, cpu::pool_of(*weight.device));
+}
+
+}  // namespace
+
+size_t packed_bytes(const DeviceInfo& device, const WeightSource& source) {
+    return aligned_bytes(device, pieces_of(device, source));
+}
+
+SharedResident Weights::add_packed(const WeightSource& source) {
+    return pending_.emplace_back(declare_packed(*device_, source)).resident;
+}
+
+SharedResident Weights::add_plain(std::string name, Type type, int rows, int columns,
+                                  std::span<const std::byte> bytes) {
+    SharedResident resident = declare_resident(*device_, std::move(name), type, rows, columns);
+    const size_t expected = resident->pieces.front().range.size;
+    require(bytes.size() == expected, resident->name, " has ", bytes.size(), " bytes, but its shape needs ", expected);
+    require_bindable(device_->info(), resident->name, expected);
+    pending_.push_back({resident, {bytes.begin(), bytes.end()}});
+    return resident;
+}
+
+size_t Weights::bytes() const {
+    size_t total = 0;
+    for (const Pending& weight : pending_) total += aligned_bytes(device_->info(), weight.resident->pieces);
+    return total;
+}
+
+void Weights::allocate_all() {
+    const DeviceInfo& device = device_->info();
+    const size_t capacity = std::min(preferred_buffer, binding_limit(device));
+    std::vector<Range*> sharing;
+    size_t size = 0;
+    const auto close_buffer = [&] {
+        if (sharing.empty()) return;
+        const std::shared_ptr<Buffer> buffer = device_->allocate(std::exchange(size, 0));
+        for (Range* range : std::exchange(sharing, {})) range->buffer = buffer;
+    };
+    for (const Pending& pending : pending_) {
+        graph::Resident& weight = *pending.resident;
+        if (usable_in_place(weight)) {
+            weight.pieces.front().range.buffer = cpu::wrap(weight.original);
+            continue;
+        }
+        for (graph::Resident::Piece& piece : weight.pieces) {
+            const size_t bytes = round_up(piece.range.size, value_alignment(device));
+            if (size + bytes > capacity) close_buffer();
+            piece.range.offset = size;
+            size += bytes;
+            sharing.push_back(&piece.range);
+        }
+    }
+    close_buffer();
+}
+
+void Weights::load(const std::function<void(size_t, size_t)>& progress,
+                   const std::function<void(std::span<const std::byte>)>& release) {
+    allocate_all();
+    size_t total = 0;
+    for (const Pending& weight : pending_) total += weight.plain.size() + weight.resident->original.size();
+
+    ThreadPool pool(is_host(*device_) ? 1 : 0);
+    Uploader uploader(*device_, pool);
+    size_t done = 0;
+    for (const auto& [weight, plain] : pending_) {
+        if (progress) progress(done, total);
+        done += plain.size() + weight->original.size();
+        if (!weight->packed) {
+            device_->write(whole(*weight), plain.data());
+        } else if (!is_host(*device_)) {
+            for (const auto& piece : weight->pieces) uploader.add(*weight, piece, piece.range);
+        } else if (!usable_in_place(*weight)) {
+            pack_on_host(*weight);
+            if (release) release(weight->original);
+        }
+    }
+    uploader.finish();
+    device_->synchronize();
+    if (release && !is_host(*device_)) {
+        for (const Pending& weight : pending_) release(weight.resident->original);
+    }
+    pending_.clear();
+    if (progress) progress(total, total);
+}
+
+}  // namespace millrace::compiler
