@@ -1,25 +1,17 @@
 #include "compiler/profile.h"
 
 #include <algorithm>
-#include <array>
 #include <chrono>
-#include <cstdio>
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/printed.h"
 
 namespace millrace::compiler {
 namespace {
 
 constexpr size_t max_slices = 1'000'000;
-
-template <class... Values>
-std::string printed(const char* format, Values... values) {
-    std::array<char, 256> line{};
-    std::snprintf(line.data(), line.size(), format, values...);
-    return line.data();
-}
 
 }  // namespace
 

@@ -1,0 +1,120 @@
+#include <cmath>
+
+#include "base/cat.h"
+#include "check/cases.h"
+#include "graph/ops.h"
+
+namespace millrace::check {
+namespace {
+
+struct Projections {
+    Tensor q;
+    Tensor k;
+    Tensor v;
+};
+
+/// The inputs of the attention that follows rope and the cache write.
+std::vector<Tensor> attention_inputs(Fixture& f, const Batch& batch, Heads heads, AttentionExtras extras,
+                                     Projections x) {
+    const graph::Rope settings{heads.size, extras.adjacent_pairs ? 1 : heads.size / 2};
+    const Tensor steps = rope_steps(f, heads.size / 2);
+    for (Tensor* turned : {&x.q, &x.k}) {
+        if (extras.head_norm) *turned = rms_norm(*turned, f.input(1, heads.size, 0.5F, 1.5F), 1e-6F);
+        *turned = rope(*turned, batch.places, steps, settings);
+    }
+    const auto written = [&](const Tensor& rows) {
+        const Tensor cache = batch.cache(heads.cache, heads.size, extras.window, false);
+        return cache_write(cache, rows, batch.places, batch.pages, heads.size);
+    };
+    return {x.q,          written(x.k), written(x.v),
+            batch.places, batch.pages,  extras.sinks ? f.input(1, heads.query, 0, 5) : Tensor{}};
+}
+
+graph::Attention settings_of(const Batch& batch, Heads heads, AttentionExtras extras) {
+    // Scores then spread over several units, so that both the largest and the many small ones count.
+    const float scale = 3 / std::sqrt(static_cast<float>(heads.size));
+    return {heads.query, heads.cache,   heads.size,     heads.size,
+            scale,       extras.window, extras.softcap, batch.decoding ? 1 : 0};
+}
+
+/// From the norm to the residual. A score's error is its size, about 3, times that of the products.
+Case layer_case(const std::string& what, Heads heads, const BatchShape& shape, AttentionExtras extras) {
+    return {cat("attention in a whole layer, ", what), 4 * tolerance::product, [=](Fixture& f) {
+                const Batch batch(f, shape);
+                const Tensor x = f.input(batch.rows, 256, -0.05F, 0.05F);
+                const Tensor input = rms_norm(x, f.input(1, 256, 0.4F, 0.8F), 1e-5F);
+                const auto project = [&](Type type, int count) {
+                    const Tensor product = matmul(f.weight(type, count * heads.size, 256), input);
+                    return extras.head_norm ? product : product + f.input(1, product.columns, -0.3F, 0.3F);
+                };
+                const Projections projections{project(Type::Q4_K, heads.query), project(Type::Q4_K, heads.cache),
+                                              project(Type::Q6_K, heads.cache)};
+                const std::vector<Tensor> inputs = attention_inputs(f, batch, heads, extras, projections);
+                const Tensor mixed = f.graph.add(settings_of(batch, heads, extras), inputs).front();
+                f.keep(graph::Binary{graph::Binary::Kind::Add},
+                       {x, matmul(f.weight(Type::Q4_K, 256, mixed.columns), mixed)});
+            }};
+}
+
+void add_single_operators(Cases& cases) {
+    cases.emplace_back("rope of part of each head, a million deep", tolerance::half, [](Fixture& f) {
+        const Batch batch(f, {{{1'000'000, 2}, {0, 1}}});
+        f.keep(graph::Rope{42, 20, 1.2F}, {f.input(3, 127).slice_columns(1, 126), batch.places, rope_steps(f, 11)});
+        f.keep(graph::Rope{42, 1}, {f.input(3, 84), batch.places, rope_steps(f, 16)});
+    });
+    cases.emplace_back("cache_write of odd heads near 70,000", tolerance::half, [](Fixture& f) {
+        const Batch batch(f, {{{60, 9}, {127, 5}}, 3});
+        cache_write(batch.cache(3, 21, 8, false), f.input(17, 63, -70000, 70000), batch.places, batch.pages, 21);
+    });
+    cases.emplace_back("attention of an encoder, with keys wider than values", tolerance::attention, [](Fixture& f) {
+        const Batch batch(f, {.stretches = {{0, 67}, {0, 1}, {0, 9}}, .padding = 3, .encoder = true});
+        f.keep(graph::Attention{3, 3, 48, 32, 0.4F}, {f.input(batch.rows, 144), batch.cache(3, 48, 0, true),
+                                                      batch.cache(3, 32, 0, true), batch.places, batch.pages});
+    });
+    cases.emplace_back("attention with queries near 70,000", tolerance::attention, [](Fixture& f) {
+        const Batch batch(f, {{{5, 40}}});
+        f.keep(graph::Attention{2, 1, 64, 64, 5e-6F}, {f.input(40, 128, -70000, 70000), batch.cache(1, 64, 0, true),
+                                                       batch.cache(1, 64, 0, true), batch.places, batch.pages});
+    });
+}
+
+}  // namespace
+
+Tensor rope_steps(Fixture& fixture, int pairs) {
+    std::vector<int32_t> steps(pairs);
+    for (int pair = 0; pair < pairs; ++pair) steps[pair] = graph::rope_step(std::pow(10000.0, -1.0 * pair / pairs));
+    return fixture.resident(Type::I32, 1, pairs, steps);
+}
+
+Case attention_case(const std::string& what, Heads heads, const BatchShape& shape, AttentionExtras extras) {
+    return {cat("attention ", heads.query, '/', heads.cache, " x ", heads.size, ", ", what), tolerance::attention,
+            [=](Fixture& f) {
+                const Batch batch(f, shape);
+                const auto rows = [&](int count) { return f.input(batch.rows, count * heads.size); };
+                const Projections projections{rows(heads.query), rows(heads.cache), rows(heads.cache)};
+                f.keep(settings_of(batch, heads, extras), attention_inputs(f, batch, heads, extras, projections));
+            }};
+}
+
+void add_attention_cases(Cases& cases) {
+    add_single_operators(cases);
+    const BatchShape deep{{{1900, 1}}, 0, 32};
+    const BatchShape several{{{0, 1}, {63, 1}, {64, 1}, {1300, 1}, {200, 1}}, 3, 32};
+    const BatchShape prompts{{{0, 37}, {90, 1}, {50, 27}}, 5};
+    const AttentionExtras windowed{.window = 50, .softcap = 5, .sinks = true};
+    cases.insert(cases.end(),
+                 {attention_case("decoding", {4, 2, 64}, {{{100, 1}}}),
+                  attention_case("decoding deep, with head norms", {8, 2, 128}, deep, {.head_norm = true}),
+                  attention_case("decoding several, with sinks", {7, 1, 40}, several, {.sinks = true}),
+                  attention_case("decoding in a window, capped", {2, 2, 256}, {{{700, 1}, {10, 1}}, 1}, windowed),
+                  attention_case("a prompt", {4, 2, 64}, {{{30, 70}}}),
+                  attention_case("several prompts, with head norms", {4, 1, 128}, prompts, {.head_norm = true}),
+                  attention_case("a prompt, deep", {3, 1, 80}, {{{1500, 17}}, 0, 32}, {.adjacent_pairs = true}),
+                  attention_case("prompts in a window, capped", {2, 1, 22}, {{{300, 66}, {0, 3}}, 1, 4}, windowed),
+                  layer_case("decoding", {4, 2, 64}, {{{70, 1}}}, {.adjacent_pairs = true}),
+                  layer_case("decoding deep, with head norms", {2, 1, 128}, deep, {.head_norm = true}),
+                  layer_case("decoding several", {4, 2, 64}, several, {}),
+                  layer_case("several prompts", {4, 2, 64}, prompts, {.adjacent_pairs = true})});
+}
+
+}  // namespace millrace::check
