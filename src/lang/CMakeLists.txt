@@ -1,0 +1,1 @@
+millrace_room(lang USES device)

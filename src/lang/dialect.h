@@ -1,0 +1,59 @@
+#pragma once
+
+#include <memory>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "lang/print.h"
+#include "lang/program.h"
+
+namespace millrace::lang {
+
+/// A binding, a workgroup array or a counter, and how the kernel uses it.
+struct Storage {
+    std::string name;
+    Memory::Space space = Memory::Space::Operand;
+    int words = 0;
+    bool writable = true;
+    bool by_word = false;
+    bool by_quad = false;
+    bool stored_by_word = false;
+};
+
+/// What a dialect needs to know to frame a kernel's body.
+struct Outline {
+    const Signature& signature;
+    const Capabilities& capabilities;
+    std::vector<Storage> storages;  ///< bindings first
+    int arguments = 0;
+    std::set<Op> ops;
+    std::set<Kind> kinds;
+};
+
+/// Where the C-like languages differ. In a pattern, $0 to $3 are the operands and $t is the result's type.
+class Spelling {
+public:
+    virtual ~Spelling() = default;
+
+    virtual std::string type(Kind kind) const = 0;
+    /// Null for the spelling that the languages share.
+    virtual const char* pattern(Op op, Kind kind) const = 0;
+    virtual std::string declare(Kind kind, const std::string& name, bool variable) const;
+    virtual std::string argument(int index) const = 0;
+
+    virtual std::string word(const Storage& storage, const std::string& index) const = 0;
+    /// What can be read or assigned as a quad; empty if it takes four words.
+    virtual std::string quad(const Storage& storage, const std::string& index) const = 0;
+    /// The name of the array that cooperative matrices address.
+    virtual std::string matrix_array(const Storage& storage) const { return storage.name; }
+
+    /// All before the body, which leaves `thread`, `group_x` and `group_y` defined.
+    virtual std::string opening(const Outline& outline) const = 0;
+};
+
+std::unique_ptr<Spelling> glsl(const Capabilities& capabilities);
+std::unique_ptr<Spelling> wgsl(const Capabilities& capabilities);
+std::unique_ptr<Spelling> opencl(const Capabilities& capabilities, bool ptx);
+
+}  // namespace millrace::lang

@@ -1,0 +1,138 @@
+#include "base/cat.h"
+#include "base/numbers.h"
+#include "lang/dialect.h"
+
+namespace millrace::lang {
+namespace {
+
+constexpr const char* plain_dot = R"(int dot4(uint a, uint b) {
+    const ivec4 shifts = ivec4(24, 16, 8, 0);
+    ivec4 products = (ivec4(a) << shifts >> 24) * (ivec4(b) << shifts >> 24);
+    return products.x + products.y + products.z + products.w;
+}
+)";
+
+class Glsl : public Spelling {
+public:
+    explicit Glsl(const Capabilities& capabilities) : capabilities_(capabilities) {}
+
+    std::string type(Kind kind) const override {
+        switch (kind) {
+            case Kind::Bool: return "bool";
+            case Kind::U32: return "uint";
+            case Kind::I32: return "int";
+            case Kind::F32: return "float";
+            case Kind::Half2: return "f16vec2";
+            case Kind::Quad: return "uvec4";
+            case Kind::MatrixA: return "MatrixA";
+            case Kind::MatrixB: return "MatrixB";
+            case Kind::MatrixSum: return "MatrixSum";
+            default: return "void";
+        }
+    }
+
+    const char* pattern(Op op, Kind /*kind*/) const override {
+        switch (op) {
+            case Op::Rsqrt: return "inversesqrt($0)";
+            case Op::FloatBits: return "floatBitsToUint($0)";
+            case Op::BitsFloat: return "uintBitsToFloat($0)";
+            case Op::Reinterpret: return "$t($0)";
+            case Op::LowHalf: return "unpackHalf2x16($0).x";
+            case Op::HighHalf: return "unpackHalf2x16($0).y";
+            case Op::PackHalves: return "packHalf2x16(vec2($0, $1))";
+            case Op::Half2Bits: return "packFloat2x16($0)";
+            case Op::BitsHalf2: return "unpackFloat2x16($0)";
+            case Op::Dot4:
+                return capabilities_.dot ? "(dotPacked4x8EXT(int($0), int($1)) + $2)" : "(dot4($0, $1) + $2)";
+            case Op::ShuffleXor: return "subgroupShuffleXor($0, $1)";
+            case Op::MatrixMultiplyAdd: return "coopMatMulAdd($0, $1, $2)";
+            case Op::LoadMatrixRows: return "coopMatLoad($r, $m, $0, $1, gl_CooperativeMatrixLayoutRowMajor)";
+            case Op::LoadMatrixColumns: return "coopMatLoad($r, $m, $0, $1, gl_CooperativeMatrixLayoutColumnMajor)";
+            case Op::StoreMatrixRows: return "coopMatStore($2, $m, $0, $1, gl_CooperativeMatrixLayoutRowMajor)";
+            case Op::StoreMatrixColumns: return "coopMatStore($2, $m, $0, $1, gl_CooperativeMatrixLayoutColumnMajor)";
+            case Op::CounterAdd: return "atomicAdd($m, $0)";
+            case Op::Barrier: return "barrier()";
+            case Op::SubgroupBarrier: return "subgroupBarrier()";
+            default: return nullptr;
+        }
+    }
+
+    std::string argument(int index) const override { return cat("argument", index); }
+
+    std::string word(const Storage& storage, const std::string& index) const override {
+        if (storage.space == Memory::Space::Shared && storage.by_quad) {
+            return cat(matrix_array(storage), "[(", index, ") >> 2][(", index, ") & 3u]");
+        }
+        return cat(storage.name, '[', index, ']');
+    }
+
+    std::string quad(const Storage& storage, const std::string& index) const override {
+        return cat(matrix_array(storage), '[', index, ']');
+    }
+
+    std::string matrix_array(const Storage& storage) const override { return storage.name + "_quads"; }
+
+    std::string opening(const Outline& outline) const override {
+        std::string text = "#version 460\n" + extensions(outline);
+        text += cat("layout(local_size_x = ", outline.signature.threads, ") in;\n");
+        text += "layout(push_constant) uniform Arguments {";
+        for (int i = 0; i < outline.arguments; ++i) text += cat(" uint ", argument(i), ';');
+        text += " };\n";
+        for (int i = 0; i < std::ssize(outline.storages); ++i) text += declaration(outline.storages[i], i);
+        if (outline.ops.contains(Op::Dot4) && !capabilities_.dot) text += plain_dot;
+        return text +
+               "\nvoid main() {\n"
+               "    uint thread = gl_LocalInvocationID.x;\n"
+               "    uint group_x = gl_WorkGroupID.x;\n"
+               "    uint group_y = gl_WorkGroupID.y;\n";
+    }
+
+private:
+    std::string extensions(const Outline& outline) const {
+        std::string text;
+        const auto enable = [&](const char* name) { text += cat("#extension GL_", name, " : require\n"); };
+        const bool matrices = outline.kinds.contains(Kind::MatrixSum);
+        if (outline.ops.contains(Op::ShuffleXor)) enable("KHR_shader_subgroup_shuffle");
+        if (outline.ops.contains(Op::Dot4) && capabilities_.dot) enable("EXT_integer_dot_product");
+        if (matrices || outline.kinds.contains(Kind::Half2)) enable("EXT_shader_explicit_arithmetic_types_float16");
+        if (!matrices) return text;
+        enable("KHR_shader_subgroup_basic");
+        enable("KHR_memory_scope_semantics");
+        enable("KHR_cooperative_matrix");
+        const auto define = [&](Kind kind, const char* element, int rows, int columns, const char* use) {
+            text += cat("#define ", type(kind), " coopmat<", element, ", gl_ScopeSubgroup, ", rows, ", ", columns,
+                        ", gl_MatrixUse", use, ">\n");
+        };
+        const auto [m, n, k] = *capabilities_.matrix;
+        define(Kind::MatrixA, "float16_t", m, k, "A");
+        define(Kind::MatrixB, "float16_t", k, n, "B");
+        define(Kind::MatrixSum, "float", m, n, "Accumulator");
+        return text;
+    }
+
+    std::string declaration(const Storage& storage, int binding) const {
+        if (storage.space == Memory::Space::Counter) return cat("shared uint ", storage.name, ";\n");
+        if (storage.space == Memory::Space::Shared) {
+            return storage.by_quad
+                       ? cat("shared uvec4 ", matrix_array(storage), '[', divide_up(storage.words, 4), "];\n")
+                       : cat("shared uint ", storage.name, '[', storage.words, "];\n");
+        }
+        // Two views of a binding that is written must be known to alias.
+        const bool both = storage.by_word && storage.by_quad;
+        const char* access = !storage.writable ? "readonly restrict " : both ? "" : "restrict ";
+        const auto view = [&](const char* element, const std::string& name) {
+            return cat("layout(binding = ", binding, ") ", access, "buffer Block_", name, " { ", element, ' ', name,
+                       "[]; };\n");
+        };
+        return (storage.by_word || !storage.by_quad ? view("uint", storage.name) : "") +
+               (storage.by_quad ? view("uvec4", matrix_array(storage)) : "");
+    }
+
+    const Capabilities& capabilities_;
+};
+
+}  // namespace
+
+std::unique_ptr<Spelling> glsl(const Capabilities& capabilities) { return std::make_unique<Glsl>(capabilities); }
+
+}  // namespace millrace::lang

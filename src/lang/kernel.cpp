@@ -1,0 +1,128 @@
+#include "lang/kernel.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+
+namespace millrace::lang {
+namespace {
+
+F32 combine_by_shuffles(F32 value, int lanes, Kernel::Combiner combine) {
+    if (lanes == 1) return value;
+    const F32 other = apply<F32>(Op::ShuffleXor, value, U32(lanes / 2));
+    return combine_by_shuffles(combine(value, other), lanes / 2, combine);
+}
+
+}  // namespace
+
+Kernel::Kernel(Program& program, const Capabilities& capabilities, const Signature& signature)
+    : program_(program), capabilities_(capabilities), signature_(signature) {
+    program_.memories.resize(signature.binding_of.size(), {.space = Memory::Space::Operand, .name = "operand"});
+}
+
+U32 Kernel::argument(int index) const {
+    require(index < signature_.arguments, "kernel ", signature_.name, " has no argument ", index);
+    return U32::of(emit(Op::Argument, Kind::U32, {}, signature_.binding_of.size() + index));
+}
+
+Words Kernel::operand(int index, const char* name) {
+    require(index < std::ssize(signature_.binding_of), "kernel ", signature_.name, " has no operand ", index);
+    program_.memories[index].name = name;
+    return Words(index);
+}
+
+Words Kernel::shared(const char* name, int words) {
+    program_.memories.push_back({.space = Memory::Space::Shared, .name = name, .words = words});
+    return Words(static_cast<int>(program_.memories.size()) - 1);
+}
+
+Counter Kernel::counter(const char* name) {
+    program_.memories.push_back({.space = Memory::Space::Counter, .name = name, .words = 1});
+    return Counter(static_cast<int>(program_.memories.size()) - 1);
+}
+
+void Kernel::when(Bool condition, const Body& then, const Body& otherwise) {
+    emit(Op::If, Kind::None, {condition.number()});
+    then();
+    if (otherwise) {
+        emit(Op::Else, Kind::None);
+        otherwise();
+    }
+    emit(Op::End, Kind::None);
+}
+
+void Kernel::loop(const char* name, U32 begin, U32 end, U32 step, const LoopBody& body) {
+    const int header = emit(Op::Loop, Kind::None, {begin.number(), end.number(), step.number()}, 0, name);
+    body(U32::of(emit(Op::Index, Kind::U32, {}, header)));
+    emit(Op::End, Kind::None);
+}
+
+void Kernel::spread(int count, const LoopBody& body) {
+    if (count == threads()) {
+        body(thread());
+    } else if (count < threads()) {
+        when(thread() < count, [&] { body(thread()); });
+    } else {
+        loop("i", thread(), count, threads(), body);
+    }
+}
+
+void Kernel::leave_if(Bool condition) {
+    when(condition, [] { emit(Op::Return, Kind::None); });
+}
+
+std::vector<F32> Kernel::reduce(const std::vector<F32>& values, int lanes, Combiner combine) {
+    require(std::has_single_bit(static_cast<unsigned>(lanes)) && threads() % lanes == 0, "kernel ", signature_.name,
+            " reduces over ", lanes, " of ", threads(), " threads");
+    int done = std::clamp(capabilities_.subgroup, 1, lanes);
+    std::vector<F32> partial;
+    partial.reserve(values.size());
+    for (const F32& value : values) partial.push_back(combine_by_shuffles(value, done, combine));
+    while (done < lanes) {
+        const int factor = std::min(lanes / done, capabilities_.subgroup > 1 ? capabilities_.subgroup : 16);
+        partial = combine_through_memory(partial, done, factor, combine);
+        done *= factor;
+    }
+    return partial;
+}
+
+/// From values that are combined over `done` threads, to `done * factor`.
+std::vector<F32> Kernel::combine_through_memory(const std::vector<F32>& values, int done, int factor,
+                                                Combiner combine) {
+    if (!reduction_memory_) {
+        shared("reduction", 0);
+        reduction_memory_ = static_cast<int>(program_.memories.size()) - 1;
+    }
+    const Words memory(*reduction_memory_);
+    const int slots = threads() / done;
+    const int count = static_cast<int>(values.size());
+    const int batch = std::clamp(reduction_bytes / 4 / slots, 1, count);
+    int& words = program_.memories[*reduction_memory_].words;
+    words = std::max(words, batch * slots);
+
+    const U32 first = thread() / (done * factor) * factor;
+    const std::function<F32(U32, int)> gather = [&](U32 at, int n) -> F32 {
+        if (n == 1) return memory.load_float(at);
+        const F32 left = gather(at, n / 2);
+        return combine(left, gather(at + n / 2, n / 2));
+    };
+    std::vector<F32> combined;
+    for (int begin = 0; begin < count; begin += batch) {
+        const int size = std::min(batch, count - begin);
+        const auto share = [&] {
+            for (int i = 0; i < size; ++i) memory.store(thread() / done + i * slots, values[begin + i]);
+        };
+        done == 1 ? share() : when(thread() % done == 0, share);
+        barrier();
+        for (int i = 0; i < size; ++i) {
+            const U32 at = first + i * slots;
+            combined.push_back(capabilities_.subgroup > 1
+                                   ? combine_by_shuffles(memory.load_float(at + thread() % factor), factor, combine)
+                                   : gather(at, factor));
+        }
+        barrier();
+    }
+    return combined;
+}
+
+}  // namespace millrace::lang

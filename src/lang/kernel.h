@@ -1,0 +1,132 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "device/capabilities.h"
+#include "lang/print.h"
+#include "lang/value.h"
+
+namespace millrace::lang {
+
+enum class Order { Rows, Columns };
+
+/// An operand or a workgroup array. A load happens where it is written. Quad i is words 4i to 4i + 3; an operand
+/// that is accessed by quads must start at a multiple of 16 bytes, and its binding must end at one.
+class Words {
+public:
+    explicit Words(int memory) : memory_(memory) {}
+
+    U32 load(U32 word) const { return U32::of(emit(Op::Load, Kind::U32, {word.number()}, memory_)); }
+    F32 load_float(U32 word) const { return as_float(load(word)); }
+    Quad load_quad(U32 quad) const { return Quad::of(emit(Op::LoadQuad, Kind::Quad, {quad.number()}, memory_)); }
+    void store(U32 word, U32 value) const { emit(Op::Store, Kind::None, {word.number(), value.number()}, memory_); }
+    void store(U32 word, F32 value) const { store(word, bits_of(value)); }
+    void store_quad(U32 quad, Quad value) const {
+        emit(Op::StoreQuad, Kind::None, {quad.number(), value.number()}, memory_);
+    }
+
+    /// The whole subgroup calls these alike. `stride` is in quads, from one row, or column, to the next.
+    template <class Matrix>
+    Matrix load_matrix(U32 quad, U32 stride, Order order) const {
+        const Op op = order == Order::Rows ? Op::LoadMatrixRows : Op::LoadMatrixColumns;
+        return Matrix::of(emit(op, Matrix::kind, {quad.number(), stride.number()}, memory_));
+    }
+    void store_matrix(U32 quad, U32 stride, Order order, MatrixSum value) const {
+        const Op op = order == Order::Rows ? Op::StoreMatrixRows : Op::StoreMatrixColumns;
+        emit(op, Kind::None, {quad.number(), stride.number(), value.number()}, memory_);
+    }
+
+private:
+    int memory_;
+};
+
+/// An atomic word of the workgroup.
+class Counter {
+public:
+    explicit Counter(int memory) : memory_(memory) {}
+
+    void set(U32 value) const { emit(Op::CounterSet, Kind::None, {value.number()}, memory_); }
+    U32 get() const { return U32::of(emit(Op::CounterRead, Kind::U32, {}, memory_)); }
+    /// Returns what it held before.
+    U32 add(U32 value) const { return U32::of(emit(Op::CounterAdd, Kind::U32, {value.number()}, memory_)); }
+
+private:
+    int memory_;
+};
+
+/// A kernel being written: C++ runs now and decides what the kernel is; values and these calls become its text.
+class Kernel {
+public:
+    using Body = std::function<void()>;
+    using LoopBody = std::function<void(U32)>;
+    using Combiner = F32 (*)(F32, F32);
+
+    Kernel(Program& program, const Capabilities& capabilities, const Signature& signature);
+
+    const Capabilities& capabilities() const { return capabilities_; }
+    int threads() const { return signature_.threads; }
+    U32 thread() const { return U32::of(emit(Op::Thread, Kind::U32)); }
+    U32 group_id() const { return U32::of(emit(Op::Group, Kind::U32)); }
+    U32 argument(int index) const;
+    /// `name` shows in the text.
+    Words operand(int index, const char* name);
+
+    Words shared(const char* name, int words);
+    Counter counter(const char* name);
+
+    /// Names a value in the text.
+    template <class T>
+    T let(const char* name, T value) {
+        program_.instructions[value.number()].hint = name;
+        return value;
+    }
+
+    template <class T>
+    std::vector<Var<T>> vars(const char* name, int count, T first) {
+        std::vector<Var<T>> all;
+        all.reserve(count);
+        for (int i = 0; i < count; ++i) all.emplace_back(name, first);
+        return all;
+    }
+
+    void when(Bool condition, const Body& then, const Body& otherwise = {});
+    void loop(const char* name, U32 begin, U32 end, U32 step, const LoopBody& body);
+    /// Shares out 0 to count - 1 among the workgroup's threads.
+    void spread(int count, const LoopBody& body);
+    /// Ends the thread. With a barrier still to come, the condition must be the same for the whole workgroup.
+    void leave_if(Bool condition);
+
+    // Every thread of the workgroup must reach the calls below.
+
+    /// Orders accesses to workgroup arrays.
+    void barrier() { emit(Op::Barrier, Kind::None); }
+    /// The same within each subgroup alone. Needs Capabilities::matrix.
+    void subgroup_barrier() { emit(Op::SubgroupBarrier, Kind::None); }
+    /// Declares a value, which came through workgroup or writable memory, the same in all threads, so that it may
+    /// decide whether a barrier is reached.
+    U32 uniform(U32 value) { return U32::of(emit(Op::Uniform, Kind::U32, {value.number()})); }
+    /// Combines each value over aligned runs of `lanes` threads, a power of two; all get the same bits. It uses
+    /// shuffles as far as the subgroup reaches and, beyond that, barriers and up to `reduction_bytes` of workgroup
+    /// memory.
+    std::vector<F32> reduce(const std::vector<F32>& values, int lanes, Combiner combine);
+    F32 lane_sum(F32 value, int lanes) { return reduce({value}, lanes, add)[0]; }
+    F32 lane_max(F32 value, int lanes) { return reduce({value}, lanes, larger)[0]; }
+    F32 workgroup_sum(F32 value) { return lane_sum(value, threads()); }
+    F32 workgroup_max(F32 value) { return lane_max(value, threads()); }
+
+    static F32 add(F32 a, F32 b) { return a + b; }
+    static F32 larger(F32 a, F32 b) { return max(a, b); }
+    static constexpr int reduction_bytes = 4096;
+
+private:
+    std::vector<F32> combine_through_memory(const std::vector<F32>& values, int done, int factor, Combiner combine);
+
+    Program& program_;
+    const Capabilities& capabilities_;
+    const Signature& signature_;
+    std::optional<int> reduction_memory_;
+};
+
+}  // namespace millrace::lang

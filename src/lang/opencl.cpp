@@ -1,0 +1,140 @@
+#include "base/cat.h"
+#include "base/numbers.h"
+#include "lang/dialect.h"
+
+namespace millrace::lang {
+namespace {
+
+constexpr const char* plain_dot = R"(int dot4(uint a, uint b, int sum) {
+    int4 products = convert_int4(as_char4(a)) * convert_int4(as_char4(b));
+    return sum + products.x + products.y + products.z + products.w;
+}
+)";
+
+constexpr const char* ptx_dot = R"(int dot4(uint a, uint b, int sum) {
+    asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+    return sum;
+}
+)";
+
+constexpr const char* ptx_shuffle = R"(float shuffle_xor(float value, uint lanes) {
+    asm volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, 0xffffffff;" : "+f"(value) : "r"(lanes));
+    return value;
+}
+)";
+
+constexpr const char* plain_halves =
+    R"(float from_half(ushort bits) { return vload_half(0, (const __private half*)&bits); }
+uint pack_halves(float low, float high) {
+    uint word;
+    vstore_half2_rte((float2)(low, high), 0, (__private half*)&word);
+    return word;
+}
+)";
+
+constexpr const char* ptx_halves = R"(float from_half(ushort bits) {
+    float value;
+    asm("{ .reg .f16 h; mov.b16 h, %1; cvt.f32.f16 %0, h; }" : "=f"(value) : "h"(bits));
+    return value;
+}
+uint pack_halves(float low, float high) {
+    uint word;
+    asm("{ .reg .f16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h}; }"
+        : "=r"(word) : "f"(low), "f"(high));
+    return word;
+}
+)";
+
+class OpenCl : public Spelling {
+public:
+    OpenCl(const Capabilities& capabilities, bool ptx) : capabilities_(capabilities), ptx_(ptx) {}
+
+    std::string type(Kind kind) const override {
+        switch (kind) {
+            case Kind::Bool: return "bool";
+            case Kind::U32: return "uint";
+            case Kind::I32: return "int";
+            case Kind::F32: return "float";
+            default: return "uint4";
+        }
+    }
+
+    const char* pattern(Op op, Kind kind) const override {
+        switch (op) {
+            case Op::Min: return kind == Kind::F32 ? "fmin($0, $1)" : nullptr;
+            case Op::Max: return kind == Kind::F32 ? "fmax($0, $1)" : nullptr;
+            case Op::Abs: return "fabs($0)";
+            // Where the hardware has no fused form, fma() is emulated at great cost; the compiler contracts this.
+            case Op::Fma: return "($0 * $1 + $2)";
+            case Op::Exp: return ptx_ ? "native_exp($0)" : nullptr;
+            case Op::Sin: return ptx_ ? "native_sin($0)" : nullptr;
+            case Op::Cos: return ptx_ ? "native_cos($0)" : nullptr;
+            case Op::Convert: return "convert_$t($0)";
+            case Op::FloatBits:
+            case Op::BitsFloat:
+            case Op::Reinterpret: return "as_$t($0)";
+            case Op::LowHalf: return "from_half((ushort)$0)";
+            case Op::HighHalf: return "from_half((ushort)($0 >> 16))";
+            case Op::PackHalves: return "pack_halves($0, $1)";
+            case Op::Dot4: return "dot4($0, $1, $2)";
+            case Op::MakeQuad: return "((uint4)($0, $1, $2, $3))";
+            case Op::ShuffleXor: return "shuffle_xor($0, $1)";
+            case Op::CounterAdd: return "atomic_add(&$m, $0)";
+            case Op::Barrier: return "barrier(CLK_LOCAL_MEM_FENCE)";
+            default: return nullptr;
+        }
+    }
+
+    std::string argument(int index) const override { return cat("argument", index); }
+
+    std::string word(const Storage& storage, const std::string& index) const override {
+        return cat(storage.name, '[', index, ']');
+    }
+
+    std::string quad(const Storage& storage, const std::string& index) const override {
+        return cat("((", space(storage), " quad*)", storage.name, ")[", index, ']');
+    }
+
+    std::string opening(const Outline& outline) const override {
+        const auto uses = [&](Op op) { return outline.ops.contains(op); };
+        std::string text = "typedef uint4 __attribute__((may_alias)) quad;\n";
+        if (uses(Op::Dot4)) text += ptx_ && capabilities_.dot ? ptx_dot : plain_dot;
+        if (uses(Op::ShuffleXor)) text += ptx_shuffle;
+        if (uses(Op::LowHalf) || uses(Op::HighHalf) || uses(Op::PackHalves)) text += ptx_ ? ptx_halves : plain_halves;
+        text += cat("\n__kernel __attribute__((reqd_work_group_size(", outline.signature.threads, ", 1, 1)))\n",
+                    "void entry(");
+        std::string arrays;
+        for (const Storage& storage : outline.storages) {
+            if (storage.space == Memory::Space::Operand) {
+                text += cat(space(storage), " uint* restrict ", storage.name, ",\n           ");
+            } else if (storage.space == Memory::Space::Counter) {
+                arrays += cat("    volatile __local uint ", storage.name, ";\n");
+            } else {
+                arrays += cat("    __local uint ", storage.name, '[', round_up(storage.words, 4),
+                              "] __attribute__((aligned(16)));\n");
+            }
+        }
+        for (int i = 0; i < outline.arguments; ++i) text += cat(i == 0 ? "" : ", ", "uint ", argument(i));
+        return cat(text, ") {\n", arrays,
+                   "    uint thread = get_local_id(0);\n"
+                   "    uint group_x = get_group_id(0);\n"
+                   "    uint group_y = get_group_id(1);\n");
+    }
+
+private:
+    static const char* space(const Storage& storage) {
+        if (storage.space != Memory::Space::Operand) return "__local";
+        return storage.writable ? "__global" : "const __global";
+    }
+
+    const Capabilities& capabilities_;
+    bool ptx_;
+};
+
+}  // namespace
+
+std::unique_ptr<Spelling> opencl(const Capabilities& capabilities, bool ptx) {
+    return std::make_unique<OpenCl>(capabilities, ptx);
+}
+
+}  // namespace millrace::lang

@@ -1,0 +1,343 @@
+#include "lang/print.h"
+
+#include <array>
+#include <charconv>
+#include <map>
+
+#include "base/error.h"
+#include "base/numbers.h"
+#include "lang/dialect.h"
+#include "lang/kernel.h"
+#include "lang/schedule.h"
+
+namespace millrace::lang {
+namespace {
+
+constexpr size_t longest_inline = 90;
+
+/// Besides those of `Spelling`, $m is a memory and $r the name of the result.
+const char* shared_pattern(Op op) {
+    switch (op) {
+        case Op::Add: return "($0 + $1)";
+        case Op::Subtract: return "($0 - $1)";
+        case Op::Multiply: return "($0 * $1)";
+        case Op::Divide: return "($0 / $1)";
+        case Op::Remainder: return "($0 % $1)";
+        case Op::Negate: return "(-$0)";
+        case Op::And: return "($0 & $1)";
+        case Op::Or: return "($0 | $1)";
+        case Op::Xor: return "($0 ^ $1)";
+        case Op::Not: return "(~$0)";
+        case Op::ShiftLeft: return "($0 << $1)";
+        case Op::ShiftRight: return "($0 >> $1)";
+        case Op::Less: return "($0 < $1)";
+        case Op::LessEqual: return "($0 <= $1)";
+        case Op::Equal: return "($0 == $1)";
+        case Op::NotEqual: return "($0 != $1)";
+        case Op::Both: return "($0 && $1)";
+        case Op::Either: return "($0 || $1)";
+        case Op::Opposite: return "(!$0)";
+        case Op::Select: return "($0 ? $1 : $2)";
+        case Op::Min: return "min($0, $1)";
+        case Op::Max: return "max($0, $1)";
+        case Op::Abs: return "abs($0)";
+        case Op::Fma: return "fma($0, $1, $2)";
+        case Op::Exp: return "exp($0)";
+        case Op::Log: return "log($0)";
+        case Op::Sqrt: return "sqrt($0)";
+        case Op::Rsqrt: return "rsqrt($0)";
+        case Op::Sin: return "sin($0)";
+        case Op::Cos: return "cos($0)";
+        case Op::Convert: return "$t($0)";
+        case Op::MakeQuad: return "$t($0, $1, $2, $3)";
+        case Op::CounterRead: return "$m";
+        case Op::CounterSet: return "$m = $0";
+        case Op::Uniform: return "$0";
+        case Op::Return: return "return";
+        default: fail("this language lacks operation ", static_cast<int>(op), " of the kernel language");
+    }
+}
+
+/// Text that starts with a parenthesis is wholly inside it.
+std::string bare(const std::string& text) { return text.starts_with('(') ? text.substr(1, text.size() - 2) : text; }
+
+std::string float_literal(float value) {
+    require(value - value == 0, "a kernel's literal must be finite");
+    std::array<char, 32> digits{};
+    std::string text(digits.data(), std::to_chars(digits.begin(), digits.end(), value).ptr);
+    text += text.find_first_of(".e") == std::string::npos ? ".0f" : "f";
+    return text.starts_with('-') ? cat('(', text, ')') : text;
+}
+
+std::string unsigned_literal(uint32_t value) {
+    if (value < 1U << 20) return cat(value, 'u');
+    std::array<char, 8> digits{};
+    return cat("0x", std::string_view(digits.data(), std::to_chars(digits.begin(), digits.end(), value, 16).ptr), 'u');
+}
+
+bool is_matrix_access(Op op) {
+    return op == Op::LoadMatrixRows || op == Op::LoadMatrixColumns || op == Op::StoreMatrixRows ||
+           op == Op::StoreMatrixColumns;
+}
+
+class Printer {
+public:
+    Printer(const Program& program, const Spelling& spelling, const Capabilities& capabilities,
+            const Signature& signature)
+        : program_(program),
+          spelling_(spelling),
+          schedule_(schedule(program)),
+          outline_{.signature = signature, .capabilities = capabilities},
+          texts_(program.instructions.size()) {
+        outline_.arguments = static_cast<int>(signature.binding_of.size()) + signature.arguments + 2 * signature.folded;
+        place_memories();
+        for (const int number : schedule_.order) survey(program.instructions[number]);
+    }
+
+    Source run() {
+        const Signature& signature = outline_.signature;
+        text_ = spelling_.opening(outline_);
+        open_body();
+        for (const int number : schedule_.order) print(number);
+        return {.name = signature.name,
+                .text = text_ + "}\n",
+                .threads = signature.threads,
+                .writable = signature.writable,
+                .arguments = outline_.arguments,
+                .uses_subgroups = outline_.ops.contains(Op::ShuffleXor) || outline_.kinds.contains(Kind::MatrixSum)};
+    }
+
+private:
+    /// The suffix keeps a name apart from others and from every language's reserved words.
+    std::string fresh_name(const std::string& hint) { return cat(hint, '_', names_[hint]++); }
+
+    void place_memories() {
+        const Signature& signature = outline_.signature;
+        for (const bool writable : signature.writable) outline_.storages.push_back({.writable = writable});
+        int shared_bytes = 0;
+        for (const Memory& memory : program_.memories) {
+            const std::string name = fresh_name(memory.name);
+            const bool operand = memory.space == Memory::Space::Operand;
+            storage_of_.push_back(operand ? signature.binding_of[storage_of_.size()] : outline_.storages.size());
+            starts_.push_back(operand ? name + "_start" : "");
+            if (!operand) outline_.storages.push_back({.space = memory.space, .words = memory.words});
+            Storage& storage = outline_.storages[storage_of_.back()];
+            if (storage.name.empty()) storage.name = name;
+            shared_bytes += round_up(memory.words * 4, 16);
+        }
+        require(shared_bytes <= outline_.capabilities.shared_bytes, "kernel ", signature.name, " needs ", shared_bytes,
+                " bytes of workgroup memory, but the device has ", outline_.capabilities.shared_bytes);
+    }
+
+    Storage& storage(const Instruction& instruction) { return outline_.storages[storage_of_[instruction.detail]]; }
+
+    void survey(const Instruction& instruction) {
+        const Op op = instruction.op;
+        outline_.ops.insert(op);
+        outline_.kinds.insert(instruction.kind);
+        if (op == Op::Load || op == Op::Store) storage(instruction).by_word = true;
+        if (op == Op::Store) storage(instruction).stored_by_word = true;
+        if (op == Op::LoadQuad || op == Op::StoreQuad || is_matrix_access(op)) storage(instruction).by_quad = true;
+    }
+
+    void open_body() {
+        if (outline_.signature.folded) {
+            define(Kind::U32, "group_id", cat("group_y * ", spelling_.argument(outline_.arguments - 2), " + group_x"));
+            line(cat("if (group_id >= ", spelling_.argument(outline_.arguments - 1), ") { return; }"));
+        } else {
+            define(Kind::U32, "group_id", "group_x");
+        }
+        for (int i = 0; i < std::ssize(outline_.signature.binding_of); ++i) {
+            define(Kind::U32, starts_[i], spelling_.argument(i));
+        }
+    }
+
+    void line(const std::string& text) { text_ += cat(std::string(4 * depth_, ' '), text, '\n'); }
+
+    void define(Kind kind, const std::string& name, const std::string& value, bool variable = false) {
+        line(cat(spelling_.declare(kind, name, variable), " = ", bare(value), ';'));
+    }
+
+    const std::string& operand(const Instruction& instruction, int index) const {
+        return texts_[instruction.operands[index]];
+    }
+
+    /// The first operand, counted from the start of the binding.
+    std::string address(const Instruction& instruction, bool quads) const {
+        const std::string& start = starts_[instruction.detail];
+        if (start.empty()) return bare(operand(instruction, 0));
+        return cat(start, quads ? " / 4u + " : " + ", operand(instruction, 0));
+    }
+
+    std::string word_of_quad(const Instruction& instruction, int component) {
+        return spelling_.word(storage(instruction), cat("(", address(instruction, true), ") * 4u + ", component, 'u'));
+    }
+
+    std::string expand(const Instruction& instruction, const std::string& result = "") {
+        const char* pattern = spelling_.pattern(instruction.op, instruction.kind);
+        std::string text;
+        for (const char* at = pattern != nullptr ? pattern : shared_pattern(instruction.op); *at != 0; ++at) {
+            if (*at != '$') {
+                text += *at;
+                continue;
+            }
+            const bool matrix = is_matrix_access(instruction.op);
+            const bool after_opening = text.ends_with(", ") || (text.ends_with('(') && text.size() > 1);
+            const bool alone = after_opening && (at[2] == ',' || at[2] == ')');
+            switch (*++at) {
+                case 't': text += spelling_.type(instruction.kind); break;
+                case 'r': text += result; break;
+                case 'm':
+                    text += matrix ? spelling_.matrix_array(storage(instruction)) : storage(instruction).name;
+                    break;
+                default: {
+                    const std::string& value = operand(instruction, *at - '0');
+                    text += matrix && *at == '0' ? address(instruction, true) : alone ? bare(value) : value;
+                }
+            }
+        }
+        return text;
+    }
+
+    std::string literal(const Instruction& instruction) const {
+        if (instruction.kind == Kind::U32) return unsigned_literal(instruction.detail);
+        if (instruction.kind == Kind::I32) {
+            const auto value = static_cast<int32_t>(instruction.detail);
+            return value < 0 ? cat('(', value, ')') : cat(value);
+        }
+        const std::string value = float_literal(std::bit_cast<float>(instruction.detail));
+        return instruction.kind == Kind::F32 ? value : cat(spelling_.type(instruction.kind), '(', value, ')');
+    }
+
+    std::string expression(const Instruction& instruction) {
+        switch (instruction.op) {
+            case Op::Literal: return literal(instruction);
+            case Op::Thread: return "thread";
+            case Op::Group: return "group_id";
+            case Op::Argument: return spelling_.argument(static_cast<int>(instruction.detail));
+            case Op::Index:
+            case Op::Read: return texts_[instruction.detail];
+            case Op::Component: return cat(operand(instruction, 0), '.', "xyzw"[instruction.detail]);
+            case Op::Load: return spelling_.word(storage(instruction), address(instruction, false));
+            case Op::LoadQuad: {
+                const std::string whole = spelling_.quad(storage(instruction), address(instruction, true));
+                if (!whole.empty()) return whole.starts_with('(') ? cat('(', whole, ')') : whole;
+                return cat(spelling_.type(Kind::Quad), '(', word_of_quad(instruction, 0), ", ",
+                           word_of_quad(instruction, 1), ", ", word_of_quad(instruction, 2), ", ",
+                           word_of_quad(instruction, 3), ')');
+            }
+            default: return expand(instruction);
+        }
+    }
+
+    std::string name_for(const Instruction& instruction) {
+        if (instruction.hint != nullptr) return fresh_name(instruction.hint);
+        const bool loaded = instruction.op == Op::Load || instruction.op == Op::LoadQuad;
+        return fresh_name(loaded ? program_.memories[instruction.detail].name : "t");
+    }
+
+    void print_value(int number) {
+        const Instruction& instruction = program_.instructions[number];
+        if (is_matrix_access(instruction.op)) {
+            texts_[number] = name_for(instruction);
+            line(cat(spelling_.declare(instruction.kind, texts_[number], true), "; ",
+                     expand(instruction, texts_[number]), ';'));
+            return;
+        }
+        const std::string value = expression(instruction);
+        // A component of a parenthesised quad would break the rule of `bare`.
+        const bool fits = value.size() <= longest_inline && instruction.op != Op::MakeQuad;
+        texts_[number] = schedule_.inlinable[number] && fits ? value : name_for(instruction);
+        if (texts_[number] != value) define(instruction.kind, texts_[number], value);
+    }
+
+    void store_quad(const Instruction& instruction) {
+        const std::string whole = spelling_.quad(storage(instruction), address(instruction, true));
+        if (!whole.empty()) {
+            line(cat(whole, " = ", bare(operand(instruction, 1)), ';'));
+            return;
+        }
+        for (int i = 0; i < 4; ++i) {
+            line(cat(word_of_quad(instruction, i), " = ", operand(instruction, 1), '.', "xyzw"[i], ';'));
+        }
+    }
+
+    void print(int number) {
+        const Instruction& instruction = program_.instructions[number];
+        const auto value = [&](int index) { return bare(operand(instruction, index)); };
+        switch (instruction.op) {
+            case Op::Declare:
+                texts_[number] = name_for(instruction);
+                define(instruction.kind, texts_[number], operand(instruction, 0), true);
+                break;
+            case Op::Assign: line(cat(texts_[instruction.detail], " = ", value(0), ';')); break;
+            case Op::Store:
+                line(cat(spelling_.word(storage(instruction), address(instruction, false)), " = ", value(1), ';'));
+                break;
+            case Op::StoreQuad: store_quad(instruction); break;
+            case Op::If:
+                line(cat("if (", value(0), ") {"));
+                ++depth_;
+                break;
+            case Op::Else:
+                --depth_;
+                line("} else {");
+                ++depth_;
+                break;
+            case Op::Loop: {
+                const std::string& index = texts_[number] = name_for(instruction);
+                line(cat("for (", spelling_.declare(Kind::U32, index, true), " = ", value(0), "; ", index, " < ",
+                         value(1), "; ", index, " += ", value(2), ") {"));
+                ++depth_;
+                break;
+            }
+            case Op::End:
+                --depth_;
+                line("}");
+                break;
+            default: instruction.kind == Kind::None ? line(expand(instruction) + ';') : print_value(number);
+        }
+    }
+
+    const Program& program_;
+    const Spelling& spelling_;
+    Schedule schedule_;
+    Outline outline_;
+    std::vector<size_t> storage_of_;   ///< for each memory
+    std::vector<std::string> starts_;  ///< for each memory: the name of an operand's offset
+    std::vector<std::string> texts_;   ///< for each instruction: how others refer to it
+    std::map<std::string, int> names_;
+    std::string text_;
+    size_t depth_ = 1;
+};
+
+std::unique_ptr<Spelling> spelling_of(Dialect dialect, const Capabilities& capabilities) {
+    switch (dialect) {
+        case Dialect::Glsl: return glsl(capabilities);
+        case Dialect::Wgsl: return wgsl(capabilities);
+        case Dialect::OpenCl: return opencl(capabilities, false);
+        case Dialect::OpenClPtx: return opencl(capabilities, true);
+        default: fail("the CPU runs no printed kernels");
+    }
+}
+
+}  // namespace
+
+std::string Spelling::declare(Kind kind, const std::string& name, bool /*variable*/) const {
+    return cat(type(kind), ' ', name);
+}
+
+Source print(Dialect dialect, const Capabilities& capabilities, const Signature& signature,
+             const std::function<void(Kernel&)>& build) {
+    require(signature.threads <= capabilities.max_threads, "kernel ", signature.name, " needs ", signature.threads,
+            " threads, but the device has ", capabilities.max_threads);
+    Program program;
+    {
+        const Building building(program);
+        Kernel kernel(program, capabilities, signature);
+        build(kernel);
+    }
+    return Printer(program, *spelling_of(dialect, capabilities), capabilities, signature).run();
+}
+
+}  // namespace millrace::lang

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <initializer_list>
+#include <string>
+#include <vector>
+
+/// The untyped form of a kernel: what `Kernel` writes and the printer reads.
+namespace millrace::lang {
+
+enum class Kind : uint8_t { None, Bool, U32, I32, F32, Half2, Quad, MatrixA, MatrixB, MatrixSum };
+
+// clang-format off
+enum class Op : uint8_t {
+    // Values that cost nothing to name again.
+    Literal, Thread, Group, Argument, Index,
+    // Pure values.
+    Add, Subtract, Multiply, Divide, Remainder, Negate, And, Or, Xor, Not, ShiftLeft, ShiftRight,
+    Less, LessEqual, Equal, NotEqual, Both, Either, Opposite, Select,
+    Min, Max, Abs, Fma, Exp, Log, Sqrt, Rsqrt, Sin, Cos,
+    Convert, FloatBits, BitsFloat, Reinterpret, LowHalf, HighHalf, PackHalves, Half2Bits, BitsHalf2,
+    Dot4, MakeQuad, Component, MatrixMultiplyAdd,
+    // Values that depend on when they are taken.
+    Read, Load, LoadQuad, LoadMatrixRows, LoadMatrixColumns, ShuffleXor, CounterRead,
+    // Statements. The first two also give a value.
+    CounterAdd, Uniform, CounterSet, Declare, Assign, Store, StoreQuad, StoreMatrixRows, StoreMatrixColumns,
+    If, Else, Loop, End, Barrier, SubgroupBarrier, Return,
+};
+// clang-format on
+
+constexpr bool is_atom(Op op) { return op <= Op::Index; }
+constexpr bool is_statement(Op op) { return op >= Op::CounterAdd; }
+
+struct Instruction {
+    Op op;
+    Kind kind = Kind::None;
+    /// A literal's bits, or the number of an argument, a component, a memory or a variable's declaration.
+    uint32_t detail = 0;
+    std::array<int, 4> operands = {-1, -1, -1, -1};
+    const char* hint = nullptr;
+};
+
+/// Words that a kernel can address: one of its operands, or an array or counter of its workgroup.
+struct Memory {
+    enum class Space { Operand, Shared, Counter };
+    Space space;
+    std::string name;
+    int words = 0;
+};
+
+struct Program {
+    std::vector<Instruction> instructions;
+    std::vector<Memory> memories;  ///< operands first
+};
+
+/// Appends to the program that this thread is building, and returns the instruction's number.
+int emit(Op op, Kind kind, std::initializer_list<int> operands = {}, uint32_t detail = 0, const char* hint = nullptr);
+
+/// Points `emit` at a program while it lives.
+class Building {
+public:
+    explicit Building(Program& program);
+    Building(const Building&) = delete;
+    Building& operator=(const Building&) = delete;
+    ~Building();
+};
+
+}  // namespace millrace::lang
