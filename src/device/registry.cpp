@@ -6,6 +6,21 @@
 #include "base/error.h"
 
 namespace millrace {
+namespace {
+
+Capabilities within_default_limits(Capabilities capabilities) {
+    const Capabilities defaults;
+    capabilities.max_threads = std::min(capabilities.max_threads, defaults.max_threads);
+    capabilities.shared_bytes = std::min(capabilities.shared_bytes, defaults.shared_bytes);
+    capabilities.max_bindings = std::min(capabilities.max_bindings, defaults.max_bindings);
+    capabilities.max_groups = std::min(capabilities.max_groups, defaults.max_groups);
+    capabilities.max_binding = std::min(capabilities.max_binding, defaults.max_binding);
+    capabilities.max_buffer = std::min(capabilities.max_buffer, defaults.max_buffer);
+    capabilities.binding_alignment = std::max(capabilities.binding_alignment, defaults.binding_alignment);
+    return capabilities;
+}
+
+}  // namespace
 
 Disabled parse_disabled(std::string_view list) {
     Disabled disabled;
@@ -20,14 +35,20 @@ Disabled parse_disabled(std::string_view list) {
             disabled.subgroup = true;
         } else if (word == "f16") {
             disabled.f16 = true;
+        } else if (word == "limits") {
+            disabled.limits = true;
+        } else if (word == "all") {
+            disabled = {.matrix = true, .dot = true, .subgroup = true, .f16 = true, .limits = true};
         } else {
-            fail<UsageError>("cannot disable '", word, "'; the capabilities are matrix, dot, subgroup and f16");
+            fail<UsageError>("cannot disable '", word,
+                             "'; the capabilities are matrix, dot, subgroup, f16, limits and all");
         }
     }
     return disabled;
 }
 
 Capabilities without(Capabilities capabilities, const Disabled& disabled) {
+    if (disabled.limits) capabilities = within_default_limits(capabilities);
     if (disabled.dot) capabilities.dot = false;
     if (disabled.f16) capabilities.f16 = false;
     if (disabled.subgroup) capabilities.subgroup = 0;

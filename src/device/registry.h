@@ -16,6 +16,7 @@ struct Disabled {
     bool dot = false;
     bool subgroup = false;
     bool f16 = false;
+    bool limits = false;  ///< all that exceeds WebGPU's default limits
 };
 
 /// Reads a list such as "matrix,dot", which may be empty. An unknown word is a UsageError.

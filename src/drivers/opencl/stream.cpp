@@ -1,0 +1,115 @@
+#include "drivers/opencl/stream.h"
+
+#include <cstring>
+
+#include "base/error.h"
+#include "base/numbers.h"
+
+namespace millrace::opencl {
+namespace {
+
+constexpr size_t block_bytes = 8 << 20;
+constexpr size_t most_blocks = 8;
+constexpr size_t most_markers = 1024;
+
+}  // namespace
+
+Stream::~Stream() {
+    for (const Block& block : blocks_) {
+        cl().EnqueueUnmapMemObject(queue_, block.memory.get(), block.bytes, 0, nullptr, nullptr);
+    }
+    cl().Finish(queue_);
+}
+
+void Stream::write(const Range& target, const std::byte* source) {
+    for (size_t done = 0; done < target.size;) {
+        const std::span<std::byte> staged = stage(target.size - done);
+        std::memcpy(staged.data(), source + done, staged.size());
+        check(cl().EnqueueWriteBuffer(queue_, OpenClBuffer::of(target), CL_FALSE, target.offset + done, staged.size(),
+                                      staged.data(), 0, nullptr, nullptr),
+              "write a buffer");
+        done += staged.size();
+    }
+}
+
+void Stream::read(const Range& source, std::byte* target) {
+    for (size_t done = 0; done < source.size;) {
+        const std::span<std::byte> staged = stage(source.size - done);
+        check(cl().EnqueueReadBuffer(queue_, OpenClBuffer::of(source), CL_FALSE, source.offset + done, staged.size(),
+                                     staged.data(), 0, nullptr, nullptr),
+              "read a buffer");
+        reads_.push_back({completed_ + markers_.size() + 1, staged, target + done});
+        done += staged.size();
+    }
+}
+
+void Stream::copy(const Range& source, const Range& target) {
+    if (source.size == 0) return;
+    check(cl().EnqueueCopyBuffer(queue_, OpenClBuffer::of(source), OpenClBuffer::of(target), source.offset,
+                                 target.offset, source.size, 0, nullptr, nullptr),
+          "copy a buffer");
+}
+
+Event Stream::signal() {
+    if (markers_.size() >= most_markers) finished(completed_ + markers_.size());  // a caller need never wait
+    EventHandle marker;
+    check(cl().EnqueueMarkerWithWaitList(queue_, 0, nullptr, std::out_ptr(marker)), "mark its queue");
+    markers_.push_back(std::move(marker));
+    check(cl().Flush(queue_), "start its queue");
+    return completed_ + markers_.size();
+}
+
+void Stream::wait(Event event) {
+    if (event <= completed_) return;
+    cl_event marker = markers_.at(event - completed_ - 1).get();
+    check(cl().WaitForEvents(1, &marker), "finish its work");
+    while (completed_ < event) retire_oldest();
+}
+
+bool Stream::finished(Event event) {
+    while (completed_ < event) {
+        const auto status = query<cl_int>(cl().GetEventInfo, markers_.at(0).get(), CL_EVENT_COMMAND_EXECUTION_STATUS);
+        if (status < 0) check(CL_EXEC_STATUS_ERROR_FOR_EVENTS_IN_WAIT_LIST, "finish its work");
+        if (status != CL_COMPLETE) return false;
+        // Asking for the status is no synchronisation point in OpenCL's memory model; this is, and returns at once.
+        wait(completed_ + 1);
+    }
+    return true;
+}
+
+void Stream::retire_oldest() {
+    markers_.pop_front();
+    ++completed_;
+    for (; !reads_.empty() && reads_.front().ready <= completed_; reads_.pop_front()) {
+        std::memcpy(reads_.front().target, reads_.front().staged.data(), reads_.front().staged.size());
+    }
+}
+
+std::span<std::byte> Stream::stage(size_t bytes) {
+    if (blocks_.empty() || blocks_.back().used == block_bytes) start_block();
+    Block& block = blocks_.back();
+    const std::span<std::byte> part(block.bytes + block.used, std::min(bytes, block_bytes - block.used));
+    block.used += round_up(part.size(), 64);
+    return part;
+}
+
+void Stream::start_block() {
+    if (!blocks_.empty()) blocks_.back().last_use = signal();
+    Block block;
+    if (blocks_.size() == most_blocks || (!blocks_.empty() && finished(blocks_.front().last_use))) {
+        wait(blocks_.front().last_use);
+        block = std::move(blocks_.front());
+        blocks_.pop_front();
+        block.used = 0;
+    } else {
+        block.memory.reset(create("allocate pinned memory", cl().CreateBuffer, context_.handle.get(),
+                                  CL_MEM_READ_WRITE | CL_MEM_ALLOC_HOST_PTR, block_bytes, nullptr));
+        // On the other queue, which is idle as a rule, so as not to wait for this one's work.
+        block.bytes = static_cast<std::byte*>(create("map pinned memory", cl().EnqueueMapBuffer,
+                                                     context_.timed_queue.get(), block.memory.get(), CL_TRUE,
+                                                     CL_MAP_READ | CL_MAP_WRITE, 0, block_bytes, 0, nullptr, nullptr));
+    }
+    blocks_.push_back(std::move(block));
+}
+
+}  // namespace millrace::opencl
