@@ -46,7 +46,8 @@ public:
     /// The control or added token of this spelling, or no_token.
     Token find_added(std::string_view spelling) const;
 
-    bool is_control(Token token) const;
+    bool is_control(Token token) const;   ///< A reply does not show it.
+    bool is_ordinary(Token token) const;  ///< Plain text may become it.
     bool ends_generation(Token token) const;
     std::span<const Token> end_tokens() const;
 

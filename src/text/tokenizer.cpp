@@ -1,0 +1,232 @@
+#include "text/tokenizer.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "formats/metadata.h"
+#include "text/added_tokens.h"
+#include "text/marked_text.h"
+#include "text/pre_tokenizer.h"
+#include "text/segmenter.h"
+#include "text/utf8.h"
+#include "text/vocabulary.h"
+
+namespace millrace {
+namespace {
+
+constexpr size_t longest_text = size_t{1} << 30;
+
+struct Family {
+    enum class Method : char { byte_pairs, sentence_piece, word_piece } method;
+    const PreTokenizerRule* rule = nullptr;
+
+    Spelling spelling() const { return rule && !rule->meta_space ? Spelling::byte_level : Spelling::meta_space; }
+};
+
+Family family_of(const Metadata& metadata) {
+    using enum Family::Method;
+    const std::string_view model = metadata.text("tokenizer.ggml.model");
+    if (model == "llama") return {sentence_piece};
+    if (model == "bert") return {word_piece};
+    if (model == "gemma4") return {byte_pairs, &find_pre_tokenizer_rule(model)};
+    require(model == "gpt2", "the tokenizer '", printable(model),
+            "' (tokenizer.ggml.model) is not supported; gpt2, llama, gemma4 and bert are");
+    const std::string_view name = metadata.text("tokenizer.ggml.pre", "");
+    return {byte_pairs, &find_pre_tokenizer_rule(name.empty() ? "default" : name)};
+}
+
+}  // namespace
+
+struct Tokenizer::Parts {
+    explicit Parts(const Metadata& metadata)
+        : family(family_of(metadata)), vocabulary(metadata, family.spelling()), added(vocabulary) {
+        switch (family.method) {
+            case Family::Method::byte_pairs: read_byte_pairs(metadata); break;
+            case Family::Method::sentence_piece: read_sentence_piece(metadata); break;
+            case Family::Method::word_piece: read_word_piece(metadata); break;
+        }
+        read_end_tokens(metadata);
+        constexpr std::string_view suppressed_key = "tokenizer.ggml.suppress_tokens";
+        if (!metadata.has(suppressed_key)) return;
+        for (const int64_t token : metadata.integers(suppressed_key)) {
+            if (token >= 0 && token < vocabulary.size()) suppressed.push_back(static_cast<Token>(token));
+        }
+    }
+
+    Token special(const Metadata& metadata, std::string_view name, Token fallback = no_token) const {
+        return special_token(metadata, cat("tokenizer.ggml.", name, "_token_id"), vocabulary.size(), fallback);
+    }
+
+    void read_frame(const Metadata& metadata, bool adds_bos, Token default_bos, Token default_eos) {
+        bos = special(metadata, "bos", default_bos);
+        eos = special(metadata, "eos", default_eos);
+        if (metadata.flag("tokenizer.ggml.add_bos_token", adds_bos)) opening = bos;
+        if (metadata.flag("tokenizer.ggml.add_eos_token", false)) closing = eos;
+    }
+
+    void read_byte_pairs(const Metadata& metadata) {
+        segmenter = make_byte_pair_segmenter(metadata, vocabulary, *family.rule);
+        read_frame(metadata, family.rule->adds_bos, no_token, no_token);
+        // Gemma 4 needs its BOS, though early conversions say that it does not.
+        if (metadata.text("tokenizer.ggml.model") == "gemma4") opening = bos;
+    }
+
+    void read_sentence_piece(const Metadata& metadata) {
+        segmenter = make_sentence_piece_segmenter(metadata, vocabulary);
+        read_frame(metadata, true, 1, 2);
+        space_prefix = metadata.flag("tokenizer.ggml.add_space_prefix", true);
+    }
+
+    void read_word_piece(const Metadata& metadata) {
+        if (vocabulary.unknown == no_token) vocabulary.unknown = added.find("[UNK]");
+        segmenter = make_word_piece_segmenter(metadata, vocabulary);
+        opening = bos = special(metadata, "cls", special(metadata, "bos", added.find("[CLS]")));
+        closing = eos = special(metadata, "seperator", special(metadata, "eos", added.find("[SEP]")));  // sic
+    }
+
+    /// Many files name only one of the tokens that end a turn, so the rest are known by their spelling.
+    void read_end_tokens(const Metadata& metadata) {
+        ends = {eos, special(metadata, "eot"), special(metadata, "eom")};
+        for (const std::string_view spelling :
+             {"<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|endoftext|>", "<|end_of_text|>", "<end_of_turn>", "<turn|>",
+              "<|tool_response>", "<eos>", "<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<｜end▁of▁sentence｜>",
+              "<end_of_utterance>", "<EOT>", "[EOT]", "[EOS]"}) {
+            ends.push_back(added.find(spelling));
+        }
+        const Token sentence_end = added.find("</s>");
+        if (sentence_end != no_token && vocabulary.kinds[sentence_end] == TokenKind::control)
+            ends.push_back(sentence_end);
+        // Where a reply has several channels, <|end|> only closes one of them.
+        const Token end = added.find("<|end|>");
+        if (added.find("<|return|>") == no_token && added.find("<|flush|>") == no_token) {
+            ends.push_back(end);
+        } else {
+            std::erase(ends, end);
+        }
+        std::erase(ends, no_token);
+        std::ranges::sort(ends);
+        ends.erase(std::ranges::unique(ends).begin(), ends.end());
+        for (const Token token : ends) {
+            if (vocabulary.kinds[token] != TokenKind::normal) vocabulary.kinds[token] = TokenKind::control;
+        }
+    }
+
+    /// `may_control(start, length)` says whether those bytes may spell a control token.
+    template <class MayControl>
+    std::vector<Token> encode(std::string_view text, bool with_opening, const MayControl& may_control) const {
+        require<UsageError>(text.size() <= longest_text, "the text has ", text.size(), " bytes; the limit is ",
+                            longest_text);
+        std::vector<Token> tokens;
+        size_t done = 0;
+        for (size_t position = 0; position < text.size();) {
+            const Token token = added.longest(text.substr(position), [&](Token candidate, size_t length) {
+                return vocabulary.kinds[candidate] == TokenKind::added || may_control(position, length);
+            });
+            if (token == no_token) {
+                ++position;
+                continue;
+            }
+            encode_ordinary(text.substr(done, position - done), tokens);
+            tokens.push_back(token);
+            done = position += vocabulary.spellings[token].size();
+        }
+        encode_ordinary(text.substr(done), tokens);
+        if (with_opening && opening != no_token && (tokens.empty() || tokens.front() != opening)) {
+            tokens.insert(tokens.begin(), opening);
+        }
+        return tokens;
+    }
+
+    void encode_ordinary(std::string_view text, std::vector<Token>& tokens) const {
+        if (text.empty()) return;
+        std::string valid = valid_utf8(text);
+        if (space_prefix) valid.insert(0, 1, ' ');
+        segmenter->encode(valid, tokens);
+    }
+
+    Family family;
+    Vocabulary vocabulary;
+    AddedTokens added;
+    std::unique_ptr<Segmenter> segmenter;
+    Token bos = no_token;
+    Token eos = no_token;
+    Token opening = no_token;
+    Token closing = no_token;
+    bool space_prefix = false;
+    std::vector<Token> ends;
+    std::vector<Token> suppressed;
+};
+
+Tokenizer::Tokenizer(const Metadata& metadata) : parts_(std::make_unique<Parts>(metadata)) {}
+Tokenizer::Tokenizer(Tokenizer&&) noexcept = default;
+Tokenizer& Tokenizer::operator=(Tokenizer&&) noexcept = default;
+Tokenizer::~Tokenizer() = default;
+
+std::vector<Token> Tokenizer::encode(std::string_view text, EncodeOptions options) const {
+    std::vector<Token> tokens =
+        parts_->encode(text, options.add_special, [&](size_t, size_t) { return options.parse_control; });
+    if (options.add_special && parts_->closing != no_token) tokens.push_back(parts_->closing);
+    return tokens;
+}
+
+std::vector<Token> Tokenizer::encode_prompt(const MarkedText& text) const {
+    return parts_->encode(text.text(), true,
+                          [&](size_t start, size_t length) { return !text.has_input(start, length); });
+}
+
+std::string Tokenizer::decode(std::span<const Token> tokens, bool show_control) const {
+    std::string text;
+    bool after_added = true;
+    for (const Token token : tokens) {
+        require<UsageError>(token >= 0 && token < size(), "token ", token, " is not in the vocabulary of ", size());
+        std::string_view piece = bytes(token);
+        const TokenKind kind = parts_->vocabulary.kinds[token];
+        const bool ordinary = kind == TokenKind::normal || kind == TokenKind::byte;
+        if (ordinary && after_added && adds_space_prefix() && piece.starts_with(' ')) piece.remove_prefix(1);
+        if (show_control || !is_control(token)) text += piece;
+        after_added = !ordinary && (parts_->space_prefix || text.empty());
+    }
+    return valid_utf8(text);
+}
+
+int Tokenizer::size() const { return parts_->vocabulary.size(); }
+
+std::string_view Tokenizer::bytes(Token token) const {
+    return token >= 0 && token < size() ? parts_->vocabulary.bytes[token] : std::string_view();
+}
+
+Token Tokenizer::find_added(std::string_view spelling) const { return parts_->added.find(spelling); }
+
+bool Tokenizer::is_control(Token token) const {
+    return token >= 0 && token < size() && parts_->vocabulary.kinds[token] == TokenKind::control;
+}
+
+bool Tokenizer::is_ordinary(Token token) const {
+    return !bytes(token).empty() && !is_control(token) && parts_->vocabulary.kinds[token] != TokenKind::marker;
+}
+
+bool Tokenizer::ends_generation(Token token) const { return std::ranges::binary_search(parts_->ends, token); }
+std::span<const Token> Tokenizer::end_tokens() const { return parts_->ends; }
+std::span<const Token> Tokenizer::suppressed_tokens() const { return parts_->suppressed; }
+Token Tokenizer::bos() const { return parts_->bos; }
+Token Tokenizer::eos() const { return parts_->eos; }
+
+bool Tokenizer::adds_space_prefix() const {
+    return parts_->space_prefix || parts_->family.method == Family::Method::word_piece;
+}
+
+std::string TextDecoder::push(Token token) {
+    if (show_control_ || !tokenizer_->is_control(token)) held_ += tokenizer_->bytes(token);
+    const size_t ready = held_.size() - unfinished_bytes(held_);
+    std::string text = valid_utf8(std::string_view(held_).substr(0, ready));
+    held_.erase(0, ready);
+    return text;
+}
+
+std::string TextDecoder::finish() {
+    std::string text = valid_utf8(held_);
+    held_.clear();
+    return text;
+}
+
+}  // namespace millrace
