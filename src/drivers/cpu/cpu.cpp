@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/host.h"
+#include "device/checks.h"
 
 namespace millrace::cpu {
 namespace {
@@ -48,10 +49,8 @@ private:
 };
 
 std::byte* address_of(const Range& range) {
-    require(range.buffer && range.buffer->host(), "cpu: the buffer belongs to another device");
-    const size_t size = range.buffer->size();
-    require(range.offset <= size && range.size <= size - range.offset, "cpu: ", range.size, " bytes at ", range.offset,
-            " do not lie within a buffer of ", size);
+    check_range(range);
+    require(range.buffer->host() != nullptr, "cpu: the buffer belongs to another device");
     return range.buffer->host() + range.offset;
 }
 
@@ -67,6 +66,7 @@ public:
     const DeviceInfo& info() const override { return info_; }
 
     std::shared_ptr<Buffer> allocate(size_t bytes) override {
+        check_allocation(info_, bytes);
         auto pages = std::make_shared<os::Pages>(bytes);
         return std::make_shared<HostBuffer>(std::span(pages->data(), bytes), pages);
     }
@@ -87,7 +87,7 @@ public:
     void read(const Range& source, void* target) override { move_bytes(target, address_of(source), source.size); }
 
     void copy(const Range& source, const Range& target) override {
-        require(source.size == target.size, "cpu: ", source.size, " bytes cannot be copied to ", target.size);
+        check_copy(source, target);
         write(target, address_of(source));
     }
 

@@ -1,0 +1,268 @@
+// Attention, a page of the cache at a time, with a running softmax.
+
+using graph::page_cells;
+
+thread_local Scratch attention_scratch;
+
+/// A matrix of which single elements are read.
+struct Scalars {
+    const float* data;
+    int row_step;
+    int column_step;
+};
+
+/// c[Rows][Vectors] += a[Rows][depth] b[depth][Vectors], of which `count` lanes of each vector of b are read.
+template <int Rows, int Vectors, class Element, class Count = Whole>
+HWY_NOINLINE void add_matrix_product(Scalars a, const Element* b, int64_t b_stride, int depth, float* c, int c_stride,
+                                     Count count = {}) {
+    Floats sums[Rows * Vectors];
+#pragma GCC unroll 32
+    for (int i = 0; i < Rows * Vectors; ++i) sums[i] = load(c + i / Vectors * c_stride + i % Vectors * lanes, count);
+    for (int k = 0; k < depth; ++k, a.data += a.column_step, b += b_stride) {
+#pragma GCC unroll 32
+        for (int i = 0; i < Rows * Vectors; ++i) {
+            const Floats scalar = splat(a.data[static_cast<ptrdiff_t>(i / Vectors) * a.row_step]);
+            sums[i] = hn::MulAdd(scalar, load(b + i % Vectors * lanes, count), sums[i]);
+        }
+    }
+#pragma GCC unroll 32
+    for (int i = 0; i < Rows * Vectors; ++i) store(sums[i], c + i / Vectors * c_stride + i % Vectors * lanes, count);
+}
+
+HWY_INLINE Floats score_of(const graph::Attention& op, Floats product) {
+    const Floats score = product * splat(op.scale);
+    return op.softcap > 0 ? softcap(score, op.softcap) : score;
+}
+
+/// The positions from `first` that lie in its page, up to `last`.
+struct Page {
+    Page(const History& history, int first, int last)
+        : first(first),
+          count(std::min(last - first + 1, page_cells - first % page_cells)),
+          keys(reinterpret_cast<const Half*>(history.keys) + history.cell(first) * history.key_stride),
+          values(reinterpret_cast<const Half*>(history.values) + history.cell(first) * history.value_stride) {}
+
+    int first;
+    int count;
+    const Half* keys;
+    const Half* values;
+};
+
+/// The schedule for prompts: each lane serves one query, so that the softmax needs nothing across lanes.
+class QueryTile {
+public:
+    QueryTile(const History& history, int kv_head, std::span<const Query> queries)
+        : history_(history),
+          op_(*history.op),
+          kv_head_(kv_head),
+          queries_(queries),
+          width_(round_up<int>(queries.size(), group)),
+          key_size_(graph::padded_head(op_.key_head)),
+          value_size_(graph::padded_head(op_.value_head)) {
+        const int cache_size = std::max(key_size_, value_size_) * page_cells;
+        q_ = attention_scratch.get<float>((key_size_ + value_size_) * max_queries + cache_size);
+        sums_ = q_ + key_size_ * max_queries;
+        cache_ = sums_ + value_size_ * max_queries;
+        std::fill_n(sums_, value_size_ * max_queries, 0.0F);
+        for (int i = 0; i < width_; ++i) {
+            const Query& query = queries[std::min<size_t>(i, queries.size() - 1)];
+            for (int k = 0; k < op_.key_head; ++k) q_[k * max_queries + i] = query.q[k];
+            first_[i] = query.first;
+            last_[i] = query.last;
+            largest_[i] = query.sink;
+            total_[i] = 1;
+        }
+    }
+
+    void run() {
+        const int last = queries_.back().last;
+        for (int position = queries_.front().first; position <= last;) {
+            const Page page(history_, position, last);
+            position += page.count;
+            add_page(page, position <= last ? Page(history_, position, last) : page);
+        }
+        for (size_t i = 0; i < queries_.size(); ++i) {
+            const float inverse = 1 / total_[i];
+            for (int k = 0; k < op_.value_head; ++k) queries_[i].out[k] = sums_[k * max_queries + i] * inverse;
+        }
+    }
+
+private:
+    static constexpr int vectors = 2;
+    static constexpr int group = vectors * lanes;
+    static constexpr int rows = many_registers ? 8 : 4;
+
+    void widen(const Half* cells, int64_t stride, int count, int size) {
+        for (int cell = 0; cell < count; ++cell) {
+            const Half* from = cells + cell * stride + kv_head_ * size;
+            float* to = cache_ + cell * size;
+            each(size, [&](int i, auto n) HWY_ATTR { store(load(from + i, n), to + i, n); });
+        }
+    }
+
+    void add_page(const Page& page, const Page& next) {
+        widen(page.keys, history_.key_stride, page.count, key_size_);
+        std::fill(cache_ + page.count * key_size_, cache_ + round_up(page.count, rows) * key_size_, 0.0F);
+        std::fill_n(scores_, round_up(page.count, rows) * max_queries, 0.0F);
+        for (int cell = 0; cell < page.count; cell += rows) {
+            for (int i = cell; i < cell + rows; ++i) {
+                prefetch(page.values, 2 * (i * history_.value_stride + kv_head_ * value_size_), 2 * value_size_);
+                prefetch(next.keys, 2 * (i * history_.key_stride + kv_head_ * key_size_), 2 * key_size_);
+            }
+            for (int i = 0; i < width_; i += group) {
+                add_matrix_product<rows, vectors>({cache_ + cell * key_size_, key_size_, 1}, q_ + i, max_queries,
+                                                  op_.key_head, scores_ + cell * max_queries + i, max_queries);
+            }
+        }
+        for (int i = 0; i < width_; i += lanes) weigh(page, i);
+        widen(page.values, history_.value_stride, page.count, value_size_);
+        for (int i = 0; i < width_; i += group) {
+            for (int k = 0; k < value_size_; k += rows) {
+                add_matrix_product<rows, vectors>({cache_ + k, 1, value_size_}, scores_ + i, max_queries, page.count,
+                                                  sums_ + k * max_queries + i, max_queries);
+            }
+        }
+    }
+
+    /// Turns the products of one vector of queries into weights, and rescales their sums to match.
+    void weigh(const Page& page, int query) {
+        const graph::Attention op = op_;
+        const Ints first = hn::LoadU(ints, first_ + query), last = hn::LoadU(ints, last_ + query);
+        const Floats before = load(largest_ + query);
+        Floats most = before;
+        for (int cell = 0; cell < page.count; ++cell) {
+            float* at = scores_ + cell * max_queries + query;
+            const Ints position = hn::Set(ints, page.first + cell);
+            const auto hidden = hn::RebindMask(floats, hn::Or(position<first, position> last));
+            const Floats score = hn::IfThenElse(hidden, hn::Neg(hn::Inf(floats)), score_of(op, load(at)));
+            store(score, at);
+            most = hn::Max(most, score);
+        }
+        const Floats correction = exponential(before - most);
+        Floats total = load(total_ + query) * correction;
+        for (int cell = 0; cell < page.count; ++cell) {
+            float* at = scores_ + cell * max_queries + query;
+            const Floats weight = exponential(load(at) - most);
+            store(weight, at);
+            total += weight;
+        }
+        store(most, largest_ + query);
+        store(total, total_ + query);
+        for (int k = 0; k < value_size_; ++k) {
+            float* at = sums_ + k * max_queries + query;
+            store(load(at) * correction, at);
+        }
+    }
+
+    const History& history_;
+    const graph::Attention& op_;
+    int kv_head_;
+    std::span<const Query> queries_;
+    int width_;
+    int key_size_;
+    int value_size_;
+    float* q_;      ///< [key_head][max_queries]
+    float* sums_;   ///< [value_size][max_queries]
+    float* cache_;  ///< a page's keys, then its values
+    HWY_ALIGN float scores_[page_cells * max_queries];
+    float largest_[max_queries];
+    float total_[max_queries];
+    int32_t first_[max_queries];
+    int32_t last_[max_queries];
+};
+
+void attend_many(const History& history, int kv_head, std::span<const Query> queries) {
+    QueryTile(history, kv_head, queries).run();
+}
+
+// The schedule for decoding: lanes run along a head, and the cache is read in the order in which it lies.
+
+/// Calls `body(heads at once, first head, cache head)`, with query heads that share one read of the cache.
+template <class Body>
+HWY_INLINE void each_head_group(const graph::Attention& op, const Body& body) {
+    constexpr int most = many_registers ? 4 : 2;
+    const int shared = op.heads / op.kv_heads;
+    for (int kv_head = 0, head = 0; kv_head < op.kv_heads; ++kv_head) {
+        const int end = head + shared;
+        for (; head + most <= end; head += most) body(std::integral_constant<int, most>(), head, kv_head);
+        for (; head < end; ++head) body(std::integral_constant<int, 1>(), head, kv_head);
+    }
+}
+
+/// Fills `scores`, which is [heads][page_cells].
+void multiply_keys(const History& history, const Page& page, const float* q, float* scores) {
+    const graph::Attention& op = *history.op;
+    const int key_size = graph::padded_head(op.key_head), value_size = graph::padded_head(op.value_head);
+    for (int cell = 0; cell < page.count; cell += 4) {
+        int fetched = 0;
+        each_head_group(op, [&](auto heads, int head, int kv_head) HWY_ATTR {
+            for (int i = cell; i < cell + 4 && fetched == kv_head; ++i) {
+                prefetch(page.keys, 2 * ((i + 4) * history.key_stride + kv_head * key_size), 2 * key_size);
+                prefetch(page.values, 2 * (i * history.value_stride + kv_head * value_size), 2 * value_size);
+            }
+            fetched = kv_head + 1;
+            const float* x[heads];
+            Four results[heads];
+            for (int i = 0; i < heads; ++i) x[i] = q + (head + i) * op.key_head;
+            dot_four<heads>(page.keys + cell * history.key_stride + kv_head * key_size, history.key_stride,
+                            page.count - cell, x, op.key_head, results);
+            for (int i = 0; i < heads; ++i)
+                hn::StoreU(results[i], four_floats, scores + (head + i) * page_cells + cell);
+        });
+    }
+}
+
+/// Turns one head's products into weights, and rescales its sums to match.
+void weigh_head(const graph::Attention& op, int head, float* scores, int count, const Partial& partial) {
+    const Floats before = splat(partial.largest[head]);
+    Floats most = before, total = splat(0);
+    each(count, [&](int i, auto n) HWY_ATTR {
+        const Floats score = first_or(score_of(op, load(scores + i, n)), n, -std::numeric_limits<float>::infinity());
+        store(score, scores + i);
+        most = hn::Max(most, score);
+    });
+    most = hn::MaxOfLanes(floats, most);
+    for (int i = 0; i < count; i += lanes) {
+        const Floats weight = exponential(load(scores + i) - most);
+        store(weight, scores + i);
+        total += weight;
+    }
+    const Floats correction = exponential(before - most);
+    partial.largest[head] = hn::GetLane(most);
+    partial.total[head] = partial.total[head] * hn::GetLane(correction) + hn::ReduceSum(floats, total);
+    const int size = graph::padded_head(op.value_head);
+    float* sums = partial.sums + head * size;
+    each(size, [&](int i, auto n) HWY_ATTR { store(load(sums + i, n) * correction, sums + i, n); });
+}
+
+void add_values(const History& history, const Page& page, const float* weights, float* sums) {
+    const int size = graph::padded_head(history.op->value_head);
+    each_head_group(*history.op, [&](auto heads, int head, int kv_head) HWY_ATTR {
+        const Scalars a{weights + head * page_cells, page_cells, 1};
+        const Half* b = page.values + kv_head * size;
+        float* c = sums + head * size;
+        int i = 0;
+        for (; i + 4 * lanes <= size; i += 4 * lanes) {
+            add_matrix_product<heads, 4>(a, b + i, history.value_stride, page.count, c + i, size);
+        }
+        for (; i < size; i += lanes) {
+            add_matrix_product<heads, 1>(a, b + i, history.value_stride, page.count, c + i, size, size - i);
+        }
+    });
+}
+
+void attend_one(const History& history, const float* q, int first, int last, const Partial& partial) {
+    const graph::Attention& op = *history.op;
+    auto* scores = attention_scratch.get<float>(op.heads * page_cells);
+    std::fill_n(partial.sums, op.heads * graph::padded_head(op.value_head), 0.0F);
+    std::fill_n(partial.largest, op.heads, lowest);
+    std::fill_n(partial.total, op.heads, 0.0F);
+    while (first <= last) {
+        const Page page(history, first, last);
+        multiply_keys(history, page, q, scores);
+        for (int head = 0; head < op.heads; ++head)
+            weigh_head(op, head, scores + head * page_cells, page.count, partial);
+        add_values(history, page, scores, partial.sums);
+        first += page.count;
+    }
+}

@@ -1,0 +1,214 @@
+// Integer arithmetic: rounding activations, reading packed weights, and the dot products of the two.
+
+constexpr hn::Repartition<uint8_t, decltype(floats)> bytes;
+constexpr hn::Repartition<int8_t, decltype(floats)> signed_bytes;
+constexpr hn::Repartition<int16_t, decltype(floats)> shorts;
+
+using Bytes = hn::Vec<decltype(bytes)>;
+using SignedBytes = hn::Vec<decltype(signed_bytes)>;
+
+/// With it, one instruction adds four products to 32 bits. Without, pairs of products must fit in 16.
+constexpr bool has_vnni = HWY_TARGET == HWY_AVX3_DL;
+
+/// An integer under 2^22 in size, added to this float's bits, adds to its value. A sum that starts there needs no
+/// conversion, and the multiply-add that scales it takes the float off again.
+constexpr float float_base = 0x1.8p23F;
+constexpr int32_t integer_base = std::bit_cast<int32_t>(float_base);
+
+/// What the loops know of a type at compile time.
+struct Form {
+    int bits;
+    int span;
+    bool mins = false;
+    bool table = false;
+
+    constexpr bool operator==(const Form&) const = default;
+    constexpr int spans() const { return slice_columns / span; }
+    constexpr int quads() const { return span / 4; }
+    /// Its values fill a byte. With VNNI they are kept unsigned, by adding 128.
+    constexpr bool wide() const { return bits == 8 || table; }
+
+    /// Without VNNI, the quads whose products can be summed in 16 bits.
+    constexpr int short_quads() const { return wide() ? 1 : std::min(128 >> bits, quads()); }
+
+    /// One form for all that are multiplied alike once their codes are bytes.
+    constexpr Form expanded() const { return {has_vnni || wide() ? 8 : std::max(bits, 4), span, mins}; }
+};
+
+Form form_of(const Layout& layout) {
+    const quant::Scheme& scheme = layout.scheme;
+    return {scheme.code_bits, scheme.scale_span, scheme.has_mins, scheme.table != nullptr};
+}
+
+/// The scale whose 127-fold is the largest size in the slice, or NaN if the slice has one.
+HWY_INLINE float slice_scale(const float* x) {
+    Ints largest_bits = hn::Zero(ints);
+#pragma GCC unroll 8
+    for (int i = 0; i < slice_columns; i += lanes) {
+        largest_bits = hn::Max(largest_bits, hn::BitCast(ints, hn::Abs(load(x + i))));
+    }
+    const float scale = std::bit_cast<float>(hn::ReduceMax(ints, largest_bits)) * (1.0F / 127);
+    // Two spare bits make its product with float_base exact.
+    return scale < std::numeric_limits<float>::min() ? 0 : std::bit_cast<float>(std::bit_cast<uint32_t>(scale) & ~3U);
+}
+
+void quantize(const Layout& weights, const float* x, Slice* y) {
+    const Form form = form_of(weights);
+    const int zero = !form.wide() ? weights.scheme.zero : has_vnni ? 128 : 0;
+    const hn::Rebind<int8_t, decltype(floats)> narrowed;
+    const int count = weights.columns / slice_columns;
+    // Scales first: a slice's own would keep its rounding waiting.
+    for (int index = 0; index < count; ++index) y[index].scale = slice_scale(x + index * slice_columns);
+    for (Slice* slice = y; slice < y + count; ++slice, x += slice_columns) {
+        const float scale = slice->scale;
+        const Floats inverse = splat(scale == 0 ? 0 : 1 / scale);
+        Ints halves[2] = {hn::Zero(ints), hn::Zero(ints)};
+#pragma GCC unroll 8
+        for (int i = 0; i < slice_columns; i += lanes) {
+            const Ints rounded =
+                hn::BitCast(ints, hn::MulAdd(load(x + i), inverse, splat(float_base))) - hn::Set(ints, integer_base);
+            hn::StoreU(hn::DemoteTo(narrowed, rounded), narrowed, slice->values + i);
+            halves[i / 16] += rounded;
+        }
+        const auto correct = [&](Slice::Correction& correction, Ints values) HWY_ATTR {
+            const int32_t sum = hn::ReduceSum(ints, values);
+            if (form.mins) {
+                correction.minus = -scale * static_cast<float>(sum);
+            } else {
+                correction.start = static_cast<int32_t>(integer_base - int64_t{zero} * sum);
+            }
+        };
+        slice->bias = -float_base * scale;
+        correct(slice->corrections[0], form.span == 16 ? halves[0] : halves[0] + halves[1]);
+        if (form.span == 16) correct(slice->corrections[1], halves[1]);
+    }
+}
+
+/// A span of a strip, which is as many rows of a tile as a vector has lanes.
+template <Form F>
+struct Span {
+    Bytes quads[F.quads()];
+    Floats scale;
+    Floats min;
+};
+
+/// Reads the strips of a packed matrix.
+template <Form F>
+class Reader {
+public:
+    HWY_INLINE explicit Reader(const Layout& layout) : layout_(layout), table_(hn::Zero(bytes)) {
+        if constexpr (F.table) {
+            table_ = hn::BitCast(bytes, hn::LoadDup128(signed_bytes, layout.scheme.table));
+            if (has_vnni) table_ = hn::Xor(table_, hn::Set(bytes, 128));
+        }
+    }
+
+    /// Calls `visit(slice, span, Span)` along one record, for the strip from row `row` of its tile.
+    template <class Visit>
+    HWY_INLINE void walk(const std::byte* record, int row, const Visit& visit) const {
+        const Floats factor = read_factor(record, row) * splat(layout_.unit);
+        const Floats min_factor = F.mins ? read_halves(record + layout_.min_factors_at, row) : splat(0);
+        const std::byte* lines = record + layout_.planes_at + 4 * row;
+        for (int slice = 0; slice < layout_.slices; ++slice, lines += F.bits * line_bytes) {
+#pragma GCC unroll 2
+            for (int index = 0; index < F.spans(); ++index) {
+                Span<F> span;
+                span.scale = factor;
+                span.min = min_factor;
+                if (layout_.slices > 1) {
+                    const std::byte* small = record + (slice * F.spans() + index) * tile_rows + row;
+                    span.scale *= hn::ConvertTo(floats, read_bytes<int8_t>(small + layout_.scales_at));
+                    if (F.mins) span.min *= hn::ConvertTo(floats, read_bytes<uint8_t>(small + layout_.mins_at));
+                }
+#pragma GCC unroll 8
+                for (int quad = 0; quad < F.quads(); ++quad) {
+                    span.quads[quad] = read_quad(lines, index * F.quads() + quad);
+                }
+                visit(slice, index, span);
+            }
+        }
+    }
+
+private:
+    template <class Byte>
+    static HWY_INLINE Ints read_bytes(const std::byte* from) {
+        return hn::PromoteTo(ints, hn::LoadU(hn::Rebind<Byte, decltype(ints)>(), reinterpret_cast<const Byte*>(from)));
+    }
+
+    static HWY_INLINE Floats read_halves(const std::byte* from, int row) {
+        return load(reinterpret_cast<const Half*>(from) + row);
+    }
+
+    HWY_INLINE Floats read_factor(const std::byte* record, int row) const {
+        if (!F.table || !layout_.exponents) return read_halves(record, row);
+        return hn::BitCast(floats, hn::ShiftLeft<23>(read_bytes<uint8_t>(record + row)));
+    }
+
+    /// The quad's part in a plane of `Bits`, moved to bit `To` of each byte.
+    template <int Bits, int To>
+    static HWY_INLINE Bytes read_plane(const std::byte* lines, int quad) {
+        const int line = quad % Bits, from = quad - line;
+        const Words all = hn::LoadU(words, reinterpret_cast<const uint32_t*>(lines + line * line_bytes));
+        const Words moved = from >= To ? hn::ShiftRightSame(all, from - To) : hn::ShiftLeftSame(all, To - from);
+        return hn::BitCast(bytes, hn::And(moved, hn::Set(words, (((1U << Bits) - 1) << To) * 0x01010101U)));
+    }
+
+    HWY_INLINE Bytes read_quad(const std::byte* lines, int quad) const {
+        constexpr int low = low_bits(F.bits);
+        const Bytes codes = read_plane<low, 0>(lines, quad);
+        if constexpr (F.bits > low) {
+            return hn::Or(codes, read_plane<F.bits - low, low>(lines + low * line_bytes, quad));
+        } else if constexpr (F.table) {
+            return hn::TableLookupBytes(table_, codes);
+        } else {
+            return F.wide() && !has_vnni ? hn::Xor(codes, hn::Set(bytes, 128)) : codes;
+        }
+    }
+
+    const Layout& layout_;
+    Bytes table_;
+};
+
+HWY_INLINE SignedBytes splat_quad(const Slice& slice, int quad) {
+    int32_t values = 0;
+    std::memcpy(&values, slice.values + 4 * quad, sizeof values);
+    return hn::BitCast(signed_bytes, hn::Set(ints, values));
+}
+
+/// The product of one span of a strip with one row of activations. It is exact, so the same on every schedule.
+template <Form F>
+class SpanSum {
+public:
+    HWY_INLINE void start(const Slice& x, int span) {
+        total_ = hn::Set(ints, F.mins ? integer_base : x.corrections[span].start);
+        recent_ = hn::Zero(shorts);
+    }
+
+    HWY_INLINE void add(int quad, Bytes codes, SignedBytes x) {
+        if constexpr (has_vnni) {
+            total_ = hn::SumOfMulQuadAccumulate(ints, codes, x, total_);
+        } else {
+            if constexpr (F.wide()) {
+                // The instruction wants one side unsigned, so the weights' signs move to the activations.
+                const SignedBytes weights = hn::BitCast(signed_bytes, codes);
+                x = hn::IfNegativeThenNegOrUndefIfZero(weights, x);
+                codes = hn::BitCast(bytes, hn::Abs(weights));
+            }
+            const auto pairs = hn::SatWidenMulPairwiseAdd(shorts, codes, x);
+            recent_ = quad % F.short_quads() == 0 ? pairs : recent_ + pairs;
+            if ((quad + 1) % F.short_quads() == 0) total_ += hn::WidenMulPairwiseAdd(ints, recent_, hn::Set(shorts, 1));
+        }
+    }
+
+    HWY_INLINE Floats added_to(Floats sum, const Slice& x, int span, Floats scale, Floats min) const {
+        const Floats based = hn::BitCast(floats, total_);
+        const Floats product = HWY_NATIVE_FMA ? hn::MulAdd(based, splat(x.scale), splat(x.bias))
+                                              : (based - splat(float_base)) * splat(x.scale);
+        sum = hn::MulAdd(product, scale, sum);
+        return F.mins ? hn::MulAdd(min, splat(x.corrections[span].minus), sum) : sum;
+    }
+
+private:
+    Ints total_;
+    hn::Vec<decltype(shorts)> recent_;
+};

@@ -1,0 +1,88 @@
+// Highway includes this file again for each instruction set, and with it the -inl.h files, which therefore have no
+// include guards. They are one translation unit because Highway's headers cost more to compile than they do.
+
+#include "kernels/cpu/simd/simd.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstring>
+#include <limits>
+#include <numbers>
+
+#include "base/error.h"
+#include "kernels/cpu/kernels.h"
+#include "kernels/cpu/scratch.h"
+
+#define HWY_HEADER_ONLY
+#define HWY_IS_DEBUG_BUILD 0
+#define HWY_DISABLED_TARGETS (~(HWY_AVX3_DL | HWY_AVX2 | HWY_SSE2 | HWY_NEON_WITHOUT_AES | HWY_EMU128))
+#define HWY_TARGET_INCLUDE "kernels/cpu/simd/simd.cpp"
+#include <hwy/foreach_target.h>
+// It must come after foreach_target.h.
+#include <hwy/contrib/math/math-inl.h>
+
+HWY_BEFORE_NAMESPACE();
+namespace millrace::cpu::HWY_NAMESPACE {
+namespace {
+
+// Each uses those before it.
+// clang-format off
+#include "kernels/cpu/simd/vectors-inl.h"
+#include "kernels/cpu/simd/rows-inl.h"
+#include "kernels/cpu/simd/codes-inl.h"
+#include "kernels/cpu/simd/code_product-inl.h"
+#include "kernels/cpu/simd/float_product-inl.h"
+#include "kernels/cpu/simd/attention-inl.h"
+// clang-format on
+
+constexpr Simd table{quantize, multiply_codes, multiply_floats, attend_many, attend_one, unary, binary, norm,
+                     rotate,   add_scaled,     add_product,     narrow,      largest,    dot,   scan,   delta_rule};
+
+}  // namespace
+}  // namespace millrace::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace millrace::cpu {
+namespace {
+
+struct Choice {
+    std::string_view name;
+    const Simd* table;
+};
+
+std::vector<Choice> choices() {
+    std::vector<Choice> found;
+#if HWY_TARGETS & HWY_AVX3_DL
+    if (__builtin_cpu_supports("x86-64-v4") && __builtin_cpu_supports("avx512vnni") &&
+        __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512vbmi2") &&
+        __builtin_cpu_supports("avx512bitalg") && __builtin_cpu_supports("avx512vpopcntdq") &&
+        __builtin_cpu_supports("gfni")) {
+        found.push_back({"avx512", &N_AVX3_DL::table});
+    }
+#endif
+#if HWY_TARGETS & HWY_AVX2
+    if (__builtin_cpu_supports("x86-64-v3")) found.push_back({"avx2", &N_AVX2::table});
+#endif
+    found.push_back({"baseline", &HWY_STATIC_DISPATCH(table)});
+    return found;
+}
+
+}  // namespace
+
+std::vector<std::string_view> instruction_sets() {
+    std::vector<std::string_view> names;
+    for (const Choice& choice : choices()) names.push_back(choice.name);
+    return names;
+}
+
+const Simd& simd_for(std::string_view instruction_set) {
+    for (const Choice& choice : choices()) {
+        if (instruction_set.empty() || choice.name == instruction_set) return *choice.table;
+    }
+    fail<UsageError>("this processor does not have the instruction set ", instruction_set);
+}
+
+}  // namespace millrace::cpu
+#endif
