@@ -56,7 +56,8 @@ def main() -> None:
     try:
         asyncio.run(install_conda(conda, prefix, downloads))
         if pip:
-            subprocess.run([prefix / "bin/python", "-m", "pip", "install", "-q", *pip], check=True)
+            command = [str(prefix / "bin/python"), "-m", "pip", "install", "--quiet", "--root-user-action=ignore"]
+            subprocess.run(command + pip, check=True)
     except Exception as error:  # py-rattler's exceptions have no base class of their own
         sys.exit(f"dev: error: cannot install {environment}: {error}")
     (prefix / STAMP).write_text("".join(f"{line}\n" for line in lines))

@@ -5,6 +5,8 @@ dependencies:
   - clang-tools=22.1
   - compiler-rt=22.1
   - python=3.12
+  - pip
   - ruff=0.16
-  - mypy=2.3
   - shellcheck=0.11
+  - pip:
+    - mypy==2.3.*

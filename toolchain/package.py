@@ -28,6 +28,7 @@ EMBEDDED_PACKAGES = [
     "libvulkan-headers",
     "nlohmann_json",
     "opencl-headers",
+    "vulkan-memory-allocator",
     "webgpu-headers",
 ]
 
@@ -94,7 +95,11 @@ def copy_licences(stage: Path, prefix: Path, libraries: set[str]) -> None:
         package = json.loads(path.read_text())
         if package["name"] in EMBEDDED_PACKAGES or files.intersection(package["files"]):
             rows.append(f"{package['name']} {package['version']}: {package['license']}\n")
-            shutil.copytree(Path(package["extracted_package_dir"]) / "info/licenses", folder / package["name"])
+            for place in ("info/licenses", "share/licenses"):
+                if (texts := Path(package["extracted_package_dir"]) / place).is_dir():
+                    shutil.copytree(texts, folder / package["name"], dirs_exist_ok=True)
+            if not (folder / package["name"]).is_dir():
+                sys.exit(f"dev: error: the licence of {package['name']} is missing; delete {prefix} and try again")
     (folder / "INDEX").write_text("".join(sorted(rows)))
 
 

@@ -1,4 +1,4 @@
-# shellcheck shell=bash
+# shellcheck shell=bash disable=SC2154
 # Installs what `dev` needs, each part when it is first needed, under the user's cache folder.
 
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/millrace
@@ -42,7 +42,7 @@ install_rattler() {
 
 has_environment() {
     local stamp=$toolchain/$1/millrace-installed.txt
-    [[ -f $stamp && -z $(grep -E '^ +- ' "$root/toolchain/$1.yml" | grep -vxFf "$stamp") ]]
+    [[ -f $stamp ]] && ! grep -qvxFf "$stamp" <(grep -E '^ +- ' "$root/toolchain/$1.yml")
 }
 
 install_environment() {

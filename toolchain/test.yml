@@ -1,4 +1,4 @@
-# What the tests under tests/e2e need. Packages from PyPI go in a list under "- pip:".
+# What the tests under tests/e2e need.
 channels: [conda-forge]
 dependencies:
   - python=3.12
@@ -7,3 +7,7 @@ dependencies:
   - jinja2=3.1
   - pytest=9.1
   - pytest-xdist=3
+  - pytorch-cpu=2.6[build=cpu_generic*]
+  - pip:
+    - transformers==5.27.*
+    - sentence-transformers==6.3.*

@@ -14,8 +14,13 @@ namespace millrace::opencl {
 /// The functions of the system's loader, which alone knows where the system's drivers are. It is loaded and not
 /// linked, so that building needs no loader.
 struct Api {
+    template <class Function>
+    static Function load(const char* name) {
+        return reinterpret_cast<Function>(load_symbol("libOpenCL.so.1", name));
+    }
+
 #define MILLRACE_OPENCL(name) \
-    decltype(&cl##name) name = reinterpret_cast<decltype(&cl##name)>(load_symbol("libOpenCL.so.1", "cl" #name))
+    decltype(&cl##name) name = load<decltype(&cl##name)>("cl" #name)  // NOLINT(bugprone-macro-parentheses)
     MILLRACE_OPENCL(BuildProgram);
     MILLRACE_OPENCL(CreateBuffer);
     MILLRACE_OPENCL(CreateCommandQueue);

@@ -35,7 +35,7 @@ Capabilities capabilities_of(WGPUAdapter adapter, const Capabilities& card, int 
     // wgpu lets the driver choose each kernel's subgroup size.
     const bool subgroups = wgpuAdapterHasFeature(adapter, native(WGPUNativeFeature_Subgroup)) != 0;
     result.subgroup = subgroups && smallest_subgroup >= 4 ? smallest_subgroup : 0;
-    result.f16 = wgpuAdapterHasFeature(adapter, WGPUFeatureName_ShaderF16) != 0;
+    // No f16: kernels compute in halves only beside cooperative matrices, which WebGPU lacks.
     result.dot = card.dot;  // without the instruction, wgpu would emulate dot4I8Packed
     return result;
 }

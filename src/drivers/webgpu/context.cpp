@@ -69,7 +69,7 @@ WGPULimits required_limits(const Capabilities& capabilities) {
 /// Whether a device is to be all that the standard promises, and no more.
 bool is_baseline(const Capabilities& capabilities) {
     const Capabilities defaults;
-    return capabilities.subgroup == 0 && !capabilities.f16 && capabilities.max_threads <= defaults.max_threads &&
+    return capabilities.subgroup == 0 && capabilities.max_threads <= defaults.max_threads &&
            capabilities.max_buffer <= defaults.max_buffer;
 }
 
@@ -82,7 +82,6 @@ Context::Context(WGPUAdapter adapter, DeviceInfo info)
     std::vector<WGPUFeatureName> features;
     if (timestamps_) features = {WGPUFeatureName_TimestampQuery, native(WGPUNativeFeature_TimestampQueryInsidePasses)};
     if (info_.capabilities.subgroup > 0) features.push_back(native(WGPUNativeFeature_Subgroup));
-    if (info_.capabilities.f16) features.push_back(WGPUFeatureName_ShaderF16);
     const WGPULimits limits = required_limits(info_.capabilities);
     const WGPUDeviceDescriptor descriptor{
         .requiredFeatureCount = features.size(),

@@ -15,7 +15,7 @@ constexpr size_t most_upload_submissions = 4;
 constexpr size_t most_spare_staging = 8;
 
 void on_mapped(WGPUMapAsyncStatus status, WGPUStringView /*message*/, void* result, void* /*second*/) {
-    *static_cast<WGPUMapAsyncStatus*>(result) = status;
+    *static_cast<std::optional<WGPUMapAsyncStatus>*>(result) = status;
 }
 
 /// Called in the order of submission.
@@ -124,7 +124,7 @@ void Stream::poll(const Event* event) {
     context_.check("finish its work");
     wgpuDevicePoll(context_.device(), static_cast<WGPUBool>(event != nullptr), event);
     context_.check("finish its work");
-    while (!reads_.empty() && reads_.front().status != WGPUMapAsyncStatus{}) {
+    while (!reads_.empty() && reads_.front().status) {
         PendingRead read = std::move(reads_.front());
         reads_.pop_front();
         deliver(read);

@@ -30,7 +30,7 @@ private:
         BufferHandle staging;
         std::span<std::byte> target;
         Event ready = 0;  ///< 0 until it is submitted
-        WGPUMapAsyncStatus status{};
+        std::optional<WGPUMapAsyncStatus> status;
     };
 
     BufferHandle staging_for(size_t bytes);

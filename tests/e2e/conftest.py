@@ -1,0 +1,67 @@
+"""Fixtures for every end-to-end test. `./dev test` and `./dev pytest` set up what they need."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("harness")
+
+from harness import DEVICES, GPU_DEVICES, ROOT, SMOLLM2, Millrace, missing  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def millrace() -> Millrace:
+    return Millrace(Path(os.environ.get("MILLRACE_PROGRAM", ROOT / "build/bin/millrace")))
+
+
+@pytest.fixture(scope="session")
+def need_device(millrace: Millrace) -> Callable[[str], str]:
+    """Return the device's name, or end the test if this machine lacks it."""
+    present = {device["name"] for device in millrace.json("devices", "--json")}
+    return lambda name: name if name in present else missing(f"there is no {name}; `millrace devices` says why")
+
+
+@pytest.fixture(params=DEVICES)
+def device(request: pytest.FixtureRequest, need_device: Callable[[str], str]) -> str:
+    """The first device of each back end in turn."""
+    return need_device(request.param)
+
+
+@pytest.fixture(params=GPU_DEVICES)
+def gpu_device(request: pytest.FixtureRequest, need_device: Callable[[str], str]) -> str:
+    return need_device(request.param)
+
+
+def pulled(millrace: Millrace, name: str) -> str:
+    done = millrace.attempt("pull", name, timeout=1200)
+    return name if done.returncode == 0 else missing(f"cannot fetch {name}: {done.stderr}")
+
+
+@pytest.fixture(scope="session")
+def smollm2(millrace: Millrace) -> str:
+    """The hub name of a real chat model, which is in the user's cache by now."""
+    return pulled(millrace, SMOLLM2)
+
+
+@pytest.fixture(scope="session")
+def minilm(millrace: Millrace) -> str:
+    """The same of a real embedding model."""
+    return pulled(millrace, "sentence-transformers/all-MiniLM-L6-v2")
+
+
+@pytest.fixture(scope="session")
+def peer() -> Path:
+    """The prefix of llama.cpp."""
+    folder = os.environ.get("MILLRACE_PEER")
+    return Path(folder) if folder else missing("MILLRACE_PEER does not name a llama.cpp; run ./dev pytest")
+
+
+@pytest.fixture(scope="session")
+def cases() -> Path:
+    """Other projects' tokenizer and template cases, which are no part of this one."""
+    folder = ROOT.parent / "shared/cases"
+    if not folder.is_dir():
+        pytest.skip(f"{folder} is absent")
+    return folder
