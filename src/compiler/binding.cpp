@@ -2,18 +2,12 @@
 
 #include <algorithm>
 
-#include "base/error.h"
 #include "base/numbers.h"
 #include "compiler/footprint.h"
+#include "device/checks.h"
 
 namespace millrace::compiler {
 namespace {
-
-constexpr size_t max_arguments = 32;
-
-bool intersect(const Range& a, const Range& b) {
-    return a.buffer == b.buffer && a.offset < b.offset + b.size && b.offset < a.offset + a.size;
-}
 
 Range hull(const Range& a, const Range& b) {
     const size_t begin = std::min(a.offset, b.offset);
@@ -87,7 +81,7 @@ private:
 
 void merge_bindings(Bindings& bindings, const Capabilities& capabilities) {
     const auto clash = [&](const Binding& a, const Binding& b) {
-        return capabilities.exclusive_writes && a.writable && intersect(a.range, b.range);
+        return capabilities.exclusive_writes && a.writable && millrace::overlap(a.range, b.range);
     };
     const auto fit = [&](const Binding& a, const Binding& b) {
         return hull(a.range, b.range).size <= capabilities.max_binding;
@@ -103,19 +97,18 @@ void merge_bindings(Bindings& bindings, const Capabilities& capabilities) {
     }
 }
 
-void lay_out_grid(Dispatch& dispatch, uint32_t groups, const Capabilities& capabilities) {
+void fold(Dispatch& dispatch, uint32_t first_group, uint32_t groups, const Capabilities& capabilities) {
     Command& command = dispatch.command;
-    command.groups_x = groups;
-    if (groups <= capabilities.max_groups) return;
     dispatch.signature.folded = true;
     command.groups_y = static_cast<uint32_t>(divide_up<uint64_t>(groups, capabilities.max_groups));
     command.groups_x = static_cast<uint32_t>(divide_up<uint64_t>(groups, command.groups_y));
-    command.arguments.insert(command.arguments.end(), {command.groups_x, groups});
+    command.arguments.insert(command.arguments.end(), {first_group, command.groups_x, first_group + groups});
 }
 
 }  // namespace
 
-Dispatch bind_launch(const gpu::Launch& launch, std::span<const Range> operands, const Capabilities& capabilities) {
+Dispatch bind_launch(const gpu::Launch& launch, std::span<const Range> operands, const Capabilities& capabilities,
+                     uint32_t first_group, uint32_t groups) {
     Bindings bindings(launch, operands, capabilities);
     merge_bindings(bindings, capabilities);
 
@@ -133,32 +126,9 @@ Dispatch bind_launch(const gpu::Launch& launch, std::span<const Range> operands,
         command.arguments.push_back(static_cast<uint32_t>((operands[index].offset - start) / 4));
     }
     command.arguments.insert(command.arguments.end(), launch.arguments.begin(), launch.arguments.end());
-    lay_out_grid(dispatch, launch.groups, capabilities);
-    check_dispatch(dispatch, capabilities);
+    command.groups_x = groups;
+    if (groups > capabilities.max_groups || groups < launch.groups) fold(dispatch, first_group, groups, capabilities);
     return dispatch;
-}
-
-void check_dispatch(const Dispatch& dispatch, const Capabilities& capabilities) {
-    const auto& [command, signature] = dispatch;
-    const auto at_most = [&](size_t value, size_t limit, std::string_view what) {
-        require(value <= limit, "the kernel ", signature.name, " needs ", value, " ", what, ", but the device allows ",
-                limit);
-    };
-    at_most(command.bindings.size(), capabilities.max_bindings, "bindings");
-    at_most(command.arguments.size(), max_arguments, "arguments");
-    at_most(signature.threads, capabilities.max_threads, "threads");
-    at_most(std::max(command.groups_x, command.groups_y), capabilities.max_groups, "groups along an axis");
-    for (size_t index = 0; index < command.bindings.size(); ++index) {
-        const Range& range = command.bindings[index];
-        at_most(range.size, capabilities.max_binding, "bytes in a binding");
-        for (size_t other = 0; capabilities.exclusive_writes && other < index; ++other) {
-            if (command.bindings[other].buffer != range.buffer) continue;
-            require(signature.writable[index] == signature.writable[other], "the kernel ", signature.name,
-                    " binds one buffer both read-only and writable");
-            require(!signature.writable[index] || !intersect(range, command.bindings[other]), "the kernel ",
-                    signature.name, " has writable bindings that overlap");
-        }
-    }
 }
 
 }  // namespace millrace::compiler

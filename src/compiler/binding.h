@@ -13,10 +13,9 @@ struct Dispatch {
     lang::Signature signature;
 };
 
-/// `operands` holds each operand's bytes, from its first element to its last.
-Dispatch bind_launch(const gpu::Launch& launch, std::span<const Range> operands, const Capabilities& capabilities);
-
-/// Throws if the dispatch breaks a limit or a binding rule of the device. wgpu does not check them all.
-void check_dispatch(const Dispatch& dispatch, const Capabilities& capabilities);
+/// `operands` holds each operand's bytes, from its first element to its last. Drivers assert the rules that
+/// this follows, on every dispatch. The dispatch runs `groups` of the launch's workgroups.
+Dispatch bind_launch(const gpu::Launch& launch, std::span<const Range> operands, const Capabilities& capabilities,
+                     uint32_t first_group, uint32_t groups);
 
 }  // namespace millrace::compiler

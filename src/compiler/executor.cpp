@@ -173,13 +173,15 @@ struct Executor::State {
         for (const Submission& submission : submissions) {
             // A driver may gather submissions into one batch until it is told to start.
             if (&submission != submissions.data()) device.signal();
-            if (options.verify) verifier.before(*submission.steps.front());
+            const Step* step = submission.parts.front().step;
+            if (options.verify) verifier.before(*step);
             if (is_timed(options)) {
                 submit_timed(device, submission);
             } else {
                 device.submit(submission.recording);
             }
-            if (options.verify) verifier.after(*submission.steps.front());
+            const bool goes_on = &submission != &submissions.back() && (&submission + 1)->parts.front().step == step;
+            if (options.verify && !goes_on) verifier.after(*step);
         }
         // The GPU multiplies with this weight while the host repacks the next.
         if (segment.streamed >= 0) device.signal();
@@ -191,8 +193,9 @@ struct Executor::State {
         device.synchronize();
         const std::vector<double> seconds = submission.recording->seconds();
         for (size_t index = 0; index < seconds.size(); ++index) {
-            const gpu::Launch& launch = submission.steps[index]->launch;
-            profile.add(device, {launch.name, launch.bytes, launch.flops}, start, seconds[index]);
+            const auto [step, fraction] = submission.parts[index];
+            const gpu::Launch& launch = step->launch;
+            profile.add(device, {launch.name, launch.bytes * fraction, launch.flops * fraction}, start, seconds[index]);
             start += seconds[index];
         }
     }

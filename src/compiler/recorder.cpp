@@ -38,7 +38,7 @@ Command bind_on_host(const Plan& plan, const Arena& arena, const graph::Node& no
 }
 
 struct Bound {
-    const Step* step;
+    Submission::Part part;
     Dispatch dispatch;
     double share;
 };
@@ -48,7 +48,7 @@ std::vector<Bound> bind_segment(const Plan& plan, const Arena& arena, const Segm
     std::vector<Bound> bound;
     for (const Step& step : segment.steps) {
         if (is_host(*segment.device)) {
-            bound.push_back({&step, {bind_on_host(plan, arena, segment.nodes[step.nodes.front()])}, 0});
+            bound.push_back({{&step, 1}, {bind_on_host(plan, arena, segment.nodes[step.nodes.front()])}, 0});
             continue;
         }
         std::vector<Range> operands;
@@ -56,9 +56,20 @@ std::vector<Bound> bind_segment(const Plan& plan, const Arena& arena, const Segm
         for (const gpu::Operand& operand : step.launch.operands) {
             operands.push_back(arena.locate(plan, operand.tensor, operand.piece));
         }
-        bound.push_back(
-            {&step, bind_launch(step.launch, operands, device.capabilities), share_of_submission(step.launch, device)});
-        bound.back().dispatch.command.barrier = step.barrier;
+        // Workgroups are independent, so a launch too long for one submission is run some of them at a time.
+        const gpu::Launch& launch = step.launch;
+        const double share = share_of_submission(launch, device);
+        const auto at_once = share <= 1 ? launch.groups : std::max(1U, static_cast<uint32_t>(launch.groups / share));
+        uint32_t first = 0;
+        do {
+            const uint32_t groups = std::min(at_once, launch.groups - first);
+            const double fraction = groups == launch.groups ? 1 : static_cast<double>(groups) / launch.groups;
+            bound.push_back({{&step, fraction},
+                             bind_launch(launch, operands, device.capabilities, first, groups),
+                             share * fraction});
+            bound.back().dispatch.command.barrier = step.barrier || first > 0;
+            first += groups;
+        } while (first < launch.groups);
     }
     return bound;
 }
@@ -71,9 +82,10 @@ std::vector<Submission> record_segment(Device& device, std::vector<Bound>& bound
         double load = 0;
         do {
             load += next->share;
-            submission.steps.push_back(next->step);
+            submission.parts.push_back(next->part);
             commands.push_back(std::move(next->dispatch.command));
-        } while (++next != bound.end() && load + next->share <= 1 && !options.verify);
+        } while (++next != bound.end() && load + next->share <= 1 &&
+                 (!options.verify || next->part.step == submission.parts.front().step));
         submission.recording = device.record(std::move(commands), is_timed(options));
     }
     return submissions;
@@ -87,7 +99,8 @@ Recorded record(const Plan& plan, const Arena& arena, Pipelines& pipelines, Thre
     std::vector<Pipelines::Request> requests;
     for (const Segment& segment : plan.segments) {
         for (Bound& bound : segments.emplace_back(bind_segment(plan, arena, segment))) {
-            if (!is_host(*segment.device)) requests.push_back({segment.device, &bound.step->launch, &bound.dispatch});
+            if (!is_host(*segment.device))
+                requests.push_back({segment.device, &bound.part.step->launch, &bound.dispatch});
         }
     }
     counters.kernels += pipelines.provide(requests, pool);

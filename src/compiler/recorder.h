@@ -1,15 +1,18 @@
 #pragma once
 
-#include <span>
-
 #include "compiler/memory.h"
 #include "compiler/pipelines.h"
 
 namespace millrace::compiler {
 
 struct Submission {
+    struct Part {
+        const Step* step;
+        double fraction;  ///< of its work
+    };
+
     std::shared_ptr<Recording> recording;
-    std::vector<const Step*> steps;  ///< for each command
+    std::vector<Part> parts;  ///< for each command
 };
 
 /// For each segment, its submissions.

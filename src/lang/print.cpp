@@ -89,7 +89,7 @@ public:
           schedule_(schedule(program)),
           outline_{.signature = signature, .capabilities = capabilities},
           texts_(program.instructions.size()) {
-        outline_.arguments = static_cast<int>(signature.binding_of.size()) + signature.arguments + 2 * signature.folded;
+        outline_.arguments = static_cast<int>(signature.binding_of.size()) + signature.arguments + 3 * signature.folded;
         place_memories();
         for (const int number : schedule_.order) survey(program.instructions[number]);
     }
@@ -142,7 +142,9 @@ private:
 
     void open_body() {
         if (outline_.signature.folded) {
-            define(Kind::U32, "group_id", cat("group_y * ", spelling_.argument(outline_.arguments - 2), " + group_x"));
+            define(Kind::U32, "group_id",
+                   cat(spelling_.argument(outline_.arguments - 3), " + group_y * ",
+                       spelling_.argument(outline_.arguments - 2), " + group_x"));
             line(cat("if (group_id >= ", spelling_.argument(outline_.arguments - 1), ") { return; }"));
         } else {
             define(Kind::U32, "group_id", "group_x");

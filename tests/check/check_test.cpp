@@ -1,0 +1,106 @@
+#include "check/check.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/os.h"
+#include "check/first_use.h"
+#include "support/devices.h"
+#include "support/faulty_device.h"
+
+namespace millrace::test {
+namespace {
+
+void expect_pass(const check::Outcome& outcome) { EXPECT_EQ(outcome.failure, "") << outcome.name; }
+
+using Operators = DeviceTest;
+INSTANTIATE_TEST_SUITE_P(, Operators, testing::ValuesIn(every_backend()), backend_name);
+
+TEST_P(Operators, MatchTheReference) { EXPECT_EQ(check::check_operators(*device, {}, expect_pass), 0); }
+
+// A kernel that a capability does not touch comes from the kernel cache, so these cost less than the first.
+using WithoutCapability = testing::TestWithParam<std::string>;
+INSTANTIATE_TEST_SUITE_P(, WithoutCapability, testing::Values("matrix", "dot", "subgroup", "f16"), backend_name);
+
+TEST_P(WithoutCapability, OperatorsMatchTheReference) {
+    if (!have_backend("vulkan")) return;
+    EXPECT_EQ(check::check_operators(*open_device("vulkan", parse_disabled(GetParam())), {}, expect_pass), 0);
+}
+
+void drop_last_command(std::vector<Command>& commands) { commands.pop_back(); }
+
+TEST(Check, ReportsEveryFailureAndGoesOn) {
+    if (!have_backend("vulkan")) return;
+    FaultyDevice device(open_device("vulkan"), {.edit_commands = drop_last_command});
+    int cases = 0;
+    const int failures = check::check_operators(device, {"get_rows"}, [&](const check::Outcome& outcome) {
+        ++cases;
+        EXPECT_TRUE(outcome.failure.contains("nan")) << outcome.failure;
+    });
+    EXPECT_GT(cases, 1);
+    EXPECT_EQ(failures, cases);
+    EXPECT_THROW(check::check_operators(device, {"no such operator"}, expect_pass), UsageError);
+}
+
+TEST(Check, TimesWhatItIsAskedFor) {
+    std::vector<check::Timing> timings;
+    check::time_operators(*open_device("cpu"), {"norm 1 x"},
+                          [&](const check::Timing& timing) { timings.push_back(timing); });
+    ASSERT_EQ(timings.size(), 1U);
+    EXPECT_GT(timings[0].seconds, 0);
+    EXPECT_EQ(timings[0].bytes, 2 * 4096 * 4);
+}
+
+class FirstUse : public testing::Test {
+protected:
+    void SetUp() override {
+        os::remove(folder);
+        have_backend("vulkan");
+    }
+    void TearDown() override { os::remove(folder); }
+
+    /// Of a driver that goes wrong wherever `wrong` holds.
+    std::shared_ptr<FaultyDevice> open(const std::function<bool(const Capabilities&)>& wrong) const {
+        const auto opener = [&](const Disabled& disabled) {
+            auto device = std::make_shared<FaultyDevice>(open_device("vulkan", disabled));
+            if (wrong(device->info().capabilities)) device->faults.edit_commands = drop_last_command;
+            return device;
+        };
+        return std::static_pointer_cast<FaultyDevice>(check::open_checked(opener, {}, folder));
+    }
+
+    std::string folder = testing::TempDir() + "millrace-verdicts-test";
+};
+
+TEST_F(FirstUse, AWrongFastPathGivesWayWithANoticeAndIsRemembered) {
+    const Capabilities all = registry().find("vulkan0").capabilities;
+    if (!all.dot) GTEST_SKIP() << "the device has no dot products to get wrong";
+    for (const bool first : {true, false}) {
+        const auto device = open([](const Capabilities& has) { return has.dot; });
+        EXPECT_FALSE(device->info().capabilities.dot);
+        EXPECT_EQ(device->info().capabilities.subgroup, all.subgroup);
+        EXPECT_EQ(device->counts.submissions > 0, first);
+        EXPECT_TRUE(std::ranges::any_of(take_notices(),
+                                        [](const std::string& line) { return line.contains("--disable dot"); }));
+    }
+}
+
+TEST_F(FirstUse, ADamagedOrUnwritableVerdictIsReachedAgain) {
+    const auto never = [](const Capabilities&) { return false; };
+    open(never);
+    os::write_atomically(folder + '/' + os::list_folder(folder).at(0), "junk");
+    EXPECT_GT(open(never)->counts.submissions, 0);
+    EXPECT_EQ(open(never)->counts.submissions, 0);
+    os::remove(folder);
+    os::write_atomically(folder, "a file where the folder should be");
+    EXPECT_GT(open(never)->counts.submissions, 0);
+}
+
+TEST_F(FirstUse, ADeviceThatIsAlwaysWrongIsRefused) {
+    EXPECT_THROW(open([](const Capabilities&) { return true; }), Error);
+}
+
+}  // namespace
+}  // namespace millrace::test

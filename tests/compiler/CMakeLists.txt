@@ -1,0 +1,4 @@
+if(NOT TARGET millrace_check)
+    return()
+endif()
+millrace_test(compiler USES support check)
