@@ -29,6 +29,8 @@ struct Outline {
     int arguments = 0;
     std::set<Op> ops;
     std::set<Kind> kinds;
+
+    bool uses_subgroups() const { return ops.contains(Op::ShuffleXor) || kinds.contains(Kind::MatrixSum); }
 };
 
 /// Where the C-like languages differ. In a pattern, $0 to $3 are the operands and $t is the result's type.

@@ -80,11 +80,13 @@ public:
         text += " };\n";
         for (int i = 0; i < std::ssize(outline.storages); ++i) text += declaration(outline.storages[i], i);
         if (outline.ops.contains(Op::Dot4) && !capabilities_.dot) text += plain_dot;
-        return text +
-               "\nvoid main() {\n"
-               "    uint thread = gl_LocalInvocationID.x;\n"
-               "    uint group_x = gl_WorkGroupID.x;\n"
-               "    uint group_y = gl_WorkGroupID.y;\n";
+        // Vulkan does not tie a thread's number in the workgroup to its place in a subgroup.
+        const std::string thread = outline.uses_subgroups()
+                                       ? cat("gl_SubgroupID * ", capabilities_.subgroup, "u + gl_SubgroupInvocationID")
+                                       : "gl_LocalInvocationID.x";
+        return cat(text, "\nvoid main() {\n    uint thread = ", thread, ";\n",
+                   "    uint group_x = gl_WorkGroupID.x;\n"
+                   "    uint group_y = gl_WorkGroupID.y;\n");
     }
 
 private:
@@ -92,11 +94,10 @@ private:
         std::string text;
         const auto enable = [&](const char* name) { text += cat("#extension GL_", name, " : require\n"); };
         const bool matrices = outline.kinds.contains(Kind::MatrixSum);
-        if (outline.ops.contains(Op::ShuffleXor)) enable("KHR_shader_subgroup_shuffle");
+        if (outline.uses_subgroups()) enable("KHR_shader_subgroup_shuffle");
         if (outline.ops.contains(Op::Dot4) && capabilities_.dot) enable("EXT_integer_dot_product");
         if (matrices || outline.kinds.contains(Kind::Half2)) enable("EXT_shader_explicit_arithmetic_types_float16");
         if (!matrices) return text;
-        enable("KHR_shader_subgroup_basic");
         enable("KHR_memory_scope_semantics");
         enable("KHR_cooperative_matrix");
         const auto define = [&](Kind kind, const char* element, int rows, int columns, const char* use) {

@@ -104,7 +104,7 @@ public:
                 .threads = signature.threads,
                 .writable = signature.writable,
                 .arguments = outline_.arguments,
-                .uses_subgroups = outline_.ops.contains(Op::ShuffleXor) || outline_.kinds.contains(Kind::MatrixSum)};
+                .uses_subgroups = outline_.uses_subgroups()};
     }
 
 private:

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <variant>
+
+#include "compiler/fusion/flow.h"
+#include "kernels/gpu/operators.h"
+
+namespace millrace::compiler {
+
+/// A node that has a kernel to itself.
+struct Alone {
+    int node;
+};
+
+struct Elementwise {
+    gpu::Output output;
+};
+
+struct Normalizing {
+    graph::Norm op;
+    gpu::Input x;
+    graph::Tensor weight;
+    graph::Tensor bias;
+    gpu::Output output;
+};
+
+struct Multiplying {
+    graph::Tensor source;  ///< the products' input in the graph, which `x` may have fused away
+    gpu::Multiplicand x;
+    std::vector<gpu::Product> products;
+    graph::Tensor experts;
+};
+
+struct Combining {
+    graph::Tensor results;
+    graph::Tensor weights;
+    gpu::Output output;
+};
+
+struct Rotating {
+    gpu::Heads heads;
+    graph::Tensor output;
+};
+
+struct Caching {
+    gpu::Heads heads;
+    int node;
+};
+
+/// Nodes that run together.
+struct Group {
+    std::variant<Alone, Elementwise, Normalizing, Multiplying, Combining, Rotating, Caching, gpu::Attending> work;
+    std::vector<int> nodes;
+};
+
+/// Groups in an order that has the nodes' effect. Each heavy operator takes in the light ones before and after it,
+/// as far as `max_bindings` lets it.
+std::vector<Group> fuse(const Flow& flow, int max_bindings);
+
+}  // namespace millrace::compiler

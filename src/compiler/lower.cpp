@@ -1,0 +1,89 @@
+#include "compiler/lower.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "base/error.h"
+#include "compiler/fusion/fuse.h"
+
+namespace millrace::compiler {
+namespace {
+
+struct Emitter {
+    gpu::Target& target;
+    const Flow& flow;
+
+    void operator()(const Elementwise& work) const { gpu::elementwise(target, work.output); }
+    void operator()(const Normalizing& work) const {
+        gpu::norm(target, work.op, work.x, work.weight, work.bias, work.output);
+    }
+    void operator()(const Multiplying& work) const { gpu::multiply(target, work.x, work.products, work.experts); }
+    void operator()(const Combining& work) const { gpu::combine(target, work.results, work.weights, work.output); }
+    void operator()(const Rotating& work) const { gpu::write_heads(target, work.heads, work.output); }
+    void operator()(const gpu::Attending& work) const { gpu::attend(target, work); }
+
+    void operator()(const Caching& work) const {
+        const graph::Node& node = flow[work.node];
+        gpu::write_cache(target, work.heads, node.inputs[1], node.inputs[2], node.outputs[0]);
+    }
+
+    void operator()(const Alone& work) const {
+        const graph::Node& node = flow[work.node];
+        if (node.as<graph::GetRows>() != nullptr) return gpu::get_rows(target, node);
+        if (node.as<graph::Copy>() != nullptr)
+            return target.launches.push_back(gpu::copy(node.inputs[0], node.outputs[0]));
+        if (node.as<graph::Route>() != nullptr) return gpu::route(target, node);
+        if (node.as<graph::Convolve>() != nullptr) return gpu::convolve(target, node);
+        if (node.as<graph::Scan>() != nullptr) return gpu::scan(target, node);
+        if (node.as<graph::DeltaRule>() != nullptr) return gpu::delta_rule(target, node);
+        if (node.as<graph::Sample>() != nullptr) return gpu::sample(target, node);
+        fail("no GPU kernel computes ", name_of(node.op));
+    }
+};
+
+/// Moves each launch up to just after the last that it depends on, so that independent ones share a barrier.
+std::vector<Lowered> in_stages(std::vector<Lowered> launches, size_t values) {
+    std::vector<int> written(values);
+    std::vector<int> touched(values);
+    std::vector<int> stages;
+    for (const Lowered& lowered : launches) {
+        int stage = 1;
+        for (const gpu::Operand& operand : lowered.launch.operands) {
+            stage = std::max(stage, (operand.written() ? touched : written)[operand.tensor.value] + 1);
+        }
+        for (const gpu::Operand& operand : lowered.launch.operands) {
+            touched[operand.tensor.value] = std::max(touched[operand.tensor.value], stage);
+            if (operand.written()) written[operand.tensor.value] = stage;
+        }
+        stages.push_back(stage);
+    }
+    std::vector<size_t> order(launches.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::stable_sort(order, {}, [&](size_t index) { return stages[index]; });
+    std::vector<Lowered> sorted;
+    sorted.reserve(order.size());
+    for (const size_t index : order) sorted.push_back(std::move(launches[index]));
+    return sorted;
+}
+
+}  // namespace
+
+std::vector<Lowered> lower(graph::Graph& graph, std::span<const graph::Node> nodes,
+                           const std::vector<bool>& needed_later, const Capabilities& capabilities) {
+    const Flow flow(graph, nodes, needed_later);
+    std::vector<Lowered> launches;
+    for (Group& group : fuse(flow, capabilities.max_bindings)) {
+        gpu::Target target{capabilities, graph, {}};
+        std::visit(Emitter{target, flow}, group.work);
+        for (gpu::Launch& launch : target.launches) launches.push_back({.launch = std::move(launch)});
+        std::ranges::sort(group.nodes);
+        launches.back().nodes = std::move(group.nodes);
+    }
+    return in_stages(std::move(launches), graph.values().size());
+}
+
+gpu::Launch lower_copy(const graph::Tensor& from, const graph::Tensor& to, const Capabilities& /*capabilities*/) {
+    return gpu::copy(from, to);
+}
+
+}  // namespace millrace::compiler

@@ -1,0 +1,345 @@
+// A run of lanes takes a cell at a time, a quad of it each, and keeps a softmax of its own. The runs meet at the end.
+#include "kernels/gpu/attention/schedules.h"
+
+namespace millrace::gpu {
+namespace {
+
+struct Plan {
+    int threads;
+    int lanes;   ///< that share a cell
+    int heads;   ///< query heads that share each read of the cache
+    int cells;   ///< that a run fetches at a time
+    int splits;  ///< workgroups that share a row's context
+
+    int runs() const { return threads / lanes; }
+    int chunk() const { return runs() * cells; }
+};
+
+Plan plan_rows(const Target& target, const Attending& job) {
+    const graph::Attention& op = job.op;
+    const int units = target.compute_units();
+    const int rows = job.output.rows;
+    const int depth = std::min(job.pages.columns * graph::page_cells, op.window > 0 ? op.window : INT32_MAX);
+    // Splitting costs a stage to merge, which a shallow context does not earn back.
+    const bool deep = depth > tunable("at_deep", 512);
+    Plan plan{
+        .lanes = power_above(graph::padded_head(std::max(op.key_head, op.value_head)) / 8), .heads = 1, .splits = 1};
+    const int most_heads =
+        std::min(tunable("at_heads", 4), target.capabilities.shared_bytes / 4 / (32 * plan.lanes) - 2);
+    for (int heads = 2; heads <= most_heads; ++heads) {
+        if (op.heads / op.kv_heads % heads == 0 && (deep || rows * op.heads / heads >= units * 3 / 4))
+            plan.heads = heads;
+    }
+    const int workgroups = rows * op.heads / plan.heads;
+    const int wanted = workgroups > 2 * units ? 128
+                       : plan.heads > 1       ? tunable("at_shared", 256)
+                                              : tunable("at_threads", 512);
+    plan.threads =
+        std::min(target.threads(std::max(wanted, plan.lanes)), power_below(target.capabilities.shared_bytes / 64));
+    plan.cells = tunable("at_cells", 4);
+    if (deep)
+        plan.splits =
+            std::clamp(tunable("at_fill", 2) * units / workgroups, 1, std::min(64, divide_up(depth, plan.chunk())));
+    return plan;
+}
+
+/// A split's result is its weighted values, then its largest score and its sum of weights.
+int partial_width(const graph::Attention& op) { return op.value_head + 2; }
+
+struct Operands {
+    Operands(Draft& draft, const Attending& job, const Tensor& result)
+        : context(draft, job), queries(draft, job.queries), output(draft.write("output", result)) {
+        if (job.fresh) fresh = {HeadReader(draft, (*job.fresh)[0]), HeadReader(draft, (*job.fresh)[1])};
+    }
+
+    Context context;
+    HeadReader queries;
+    View output;
+    std::vector<HeadReader> fresh;
+};
+
+std::vector<F32> halves_of(Quad quad) {
+    std::vector<F32> values;
+    for (int i = 0; i < 4; ++i) {
+        values.push_back(low_half(quad[i]));
+        values.push_back(high_half(quad[i]));
+    }
+    return values;
+}
+
+class RowAttention {
+public:
+    RowAttention(Kernel& k, const Plan& plan, const Operands& operands)
+        : k_(k),
+          plan_(plan),
+          operands_(operands),
+          context_(operands.context),
+          op_(context_.op),
+          width_(8 * plan.lanes),
+          split_(k.let("split", k.group_id() % plan.splits)),
+          first_head_(k.let("first_head", k.group_id() / plan.splits % (op_.heads / plan.heads) * plan.heads)),
+          row_(k.let("row", k.group_id() / (plan.splits * op_.heads / plan.heads))),
+          kv_head_(k.let("kv_head", first_head_ / context_.group())),
+          lane_(k.let("lane", k.thread() % plan.lanes)),
+          own_run_(k.let("own_run", k.thread() / plan.lanes)),
+          padding_(k.let("padding", Places::padding(context_.places.run(row_)))),
+          // When decoding, the page table is read without waiting for the row's place.
+          run_(op_.decoding != 0 ? row_ : select(padding_, 0, context_.places.run(row_))),
+          first_(k.let("first", context_.first(context_.places.position(row_)))),
+          end_(k.let("end", select(padding_, 0, context_.places.last(row_) + (operands.fresh.empty() ? 1 : 0)))) {}
+
+    void run() {
+        const U32 begin = (op_.window > 0 ? first_ / plan_.cells * plan_.cells : U32(0)) + split_ * plan_.chunk();
+        fetched_ = k_.vars<Quad>("fetched", 2 * plan_.cells, make_quad(0, 0, 0, 0));
+        fetch(begin);
+        prepare();
+        const int step = plan_.splits * plan_.chunk();
+        k_.loop("chunk", begin, end_, step, [&](U32 chunk) {
+            const std::vector<Quad> quads(fetched_.begin(), fetched_.end());
+            k_.when(chunk + step < end_, [&] { fetch(chunk + step); });
+            std::vector<Bool> valid;
+            for (int i = 0; i < plan_.cells; ++i) valid.push_back(attended(chunk, i));
+            absorb(quads, valid);
+        });
+        const Words meeting = k_.shared("meeting", plan_.runs() * (width_ + 2));
+        for (int head = 0; head < plan_.heads; ++head) finish(head, meeting);
+    }
+
+private:
+    Bool attended(U32 chunk, int cell) const {
+        const U32 position = chunk + own_run_ * plan_.cells + cell;
+        return op_.window > 0 ? position >= first_ && position < end_ : position < end_;
+    }
+
+    U32 quad_in(const View& cache, int quads, U32 cell) const {
+        return cell * (cache.stride / 4) + kv_head_ * quads + (quads < plan_.lanes ? min(lane_, quads - 1) : lane_);
+    }
+
+    /// What is not attended to may hold anything, so it reads the first cell and is dropped later.
+    void fetch(U32 chunk) {
+        const U32 first_cell = context_.pages.cell(k_, run_, chunk + own_run_ * plan_.cells);
+        for (size_t i = 0; i < fetched_.size() / 2; ++i) {
+            const U32 cell = select(attended(chunk, static_cast<int>(i)), first_cell + i, 0);
+            fetched_[2 * i] = context_.keys.words().load_quad(quad_in(context_.keys, context_.key_quads(), cell));
+            fetched_[2 * i + 1] =
+                context_.values.words().load_quad(quad_in(context_.values, context_.value_quads(), cell));
+        }
+    }
+
+    /// Computes the queries, and the fresh key and value, once for all runs.
+    void prepare() {
+        const int span = HeadReader::span_for(width_, k_.threads());
+        const int lanes = width_ / span;
+        const int teams = k_.threads() / lanes;
+        const U32 lane = k_.thread() % lanes;
+        const U32 team = k_.thread() / lanes;
+        std::vector<HeadReader::Slice> slices;
+        std::vector<const HeadReader*> readers;
+        for (int head = 0; head < plan_.heads; head += teams) {
+            readers.push_back(&operands_.queries);
+            slices.push_back(operands_.queries.read(row_, first_head_ + min(team + head, plan_.heads - 1), lane, span));
+        }
+        const size_t turns = slices.size();
+        for (const HeadReader& reader : operands_.fresh) {
+            readers.push_back(&reader);
+            slices.push_back(reader.read(row_, kv_head_, lane, span));
+        }
+        std::vector<F32> squares;
+        for (size_t i = 0; i < slices.size(); ++i) {
+            if (readers[i]->normalized()) squares.push_back(slices[i].squares);
+        }
+        if (!squares.empty()) squares = k_.reduce(squares, lanes, Kernel::add);
+
+        const Words prepared = k_.shared("prepared", width_ * (plan_.heads + 1));
+        for (size_t i = 0, norm = 0; i < slices.size(); ++i) {
+            const F32 scale = readers[i]->scale(readers[i]->normalized() ? squares[norm++] : F32(0.0F));
+            const std::vector<F32>& values = slices[i].values;
+            const U32 head = team + i * teams;
+            k_.when(i < turns ? head < plan_.heads : team == 0, [&] {
+                for (int c = 0; c < span && i < turns; ++c) {
+                    prepared.store(head * width_ + lane * span + c, values[c] * (scale * op_.scale));
+                }
+                for (int c = 0; c < span && i >= turns; c += 2) {
+                    prepared.store(lane * (span / 2) + (plan_.heads * width_ + (i - turns) * width_ / 2 + c / 2),
+                                   pack_for_cache(values[c] * scale, values[c + 1] * scale));
+                }
+            });
+        }
+        k_.barrier();
+        start(prepared);
+    }
+
+    void start(Words prepared) {
+        for (int quad = 0; quad < 2 * plan_.heads; ++quad) {
+            queries_.append_range(floats_of(prepared.load_quad(lane_ * 2 + (quad / 2 * width_ / 4 + quad % 2))));
+        }
+        const Bool leads = k_.let("leads", own_run_ == 0 && split_ == 0 && !padding_);
+        sums_ = k_.vars<F32>("sum", 8 * plan_.heads, 0.0F);
+        for (int head = 0; head < plan_.heads; ++head) {
+            const View& sinks = context_.sinks;
+            tops_.emplace_back("top",
+                               sinks ? select(leads, sinks[0].load(first_head_ + head), no_score) : F32(no_score));
+            totals_.emplace_back("total", sinks ? select(leads, F32(1.0F), 0.0F) : F32(0.0F));
+        }
+        if (operands_.fresh.empty()) return;
+        const U32 at = lane_ + plan_.heads * width_ / 4;
+        const std::vector<Quad> fresh = {prepared.load_quad(at), prepared.load_quad(at + plan_.lanes)};
+        k_.when(leads && first_head_ % context_.group() == 0, [&] {
+            const U32 cell = context_.pages.cell(k_, run_, end_);
+            const auto write = [&](const View& cache, int quads, Quad value) {
+                when_below(k_, lane_, quads, plan_.lanes,
+                           [&] { cache.words().store_quad(quad_in(cache, quads, cell), value); });
+            };
+            write(context_.keys, context_.key_quads(), fresh[0]);
+            write(context_.values, context_.value_quads(), fresh[1]);
+        });
+        absorb(fresh, {leads});
+    }
+
+    /// `quads` is a key and a value for each cell.
+    void absorb(const std::vector<Quad>& quads, const std::vector<Bool>& valid) {
+        const size_t cells = valid.size();
+        std::vector<F32> dots;
+        std::vector<std::vector<F32>> values;
+        for (size_t cell = 0; cell < cells; ++cell) {
+            const std::vector<F32> key = halves_of(quads[2 * cell]);
+            for (size_t head = 0; head < tops_.size(); ++head) {
+                Var<F32> dot("dot", queries_[8 * head] * key[0]);
+                for (size_t i = 1; i < 8; ++i) dot = fma(queries_[8 * head + i], key[i], dot);
+                dots.push_back(dot);
+            }
+            const auto word = [&](int i) { return select(valid[cell], quads[2 * cell + 1][i], 0); };
+            values.push_back(halves_of(make_quad(word(0), word(1), word(2), word(3))));
+        }
+        dots = k_.reduce(dots, plan_.lanes, Kernel::add);
+        for (size_t head = 0; head < tops_.size(); ++head) {
+            const F32 old_top = tops_[head];
+            std::vector<F32> scores;
+            for (size_t cell = 0; cell < cells; ++cell) {
+                scores.push_back(select(valid[cell], context_.capped(dots[cell * tops_.size() + head]), 2 * no_score));
+                tops_[head] = max(tops_[head], scores.back());
+            }
+            const F32 top = tops_[head];
+            const F32 fade = exp(old_top - top);
+            totals_[head] *= fade;
+            for (size_t i = 0; i < 8; ++i) sums_[8 * head + i] *= fade;
+            for (size_t cell = 0; cell < cells; ++cell) {
+                const F32 weight = exp(scores[cell] - top);
+                totals_[head] += weight;
+                for (size_t i = 0; i < 8; ++i) sums_[8 * head + i] = fma(weight, values[cell][i], sums_[8 * head + i]);
+            }
+        }
+    }
+
+    F32 over_runs(Words meeting, U32 at, int stride, int count, Kernel::Combiner combine) const {
+        if (count == 1) return meeting.load_float(at);
+        const F32 left = over_runs(meeting, at, stride, count / 2, combine);
+        return combine(left, over_runs(meeting, at + count / 2 * stride, stride, count / 2, combine));
+    }
+
+    void finish(int head, Words meeting) {
+        const int runs = plan_.runs();
+        const int tops = runs * width_;
+        const int totals = tops + runs;
+        k_.when(lane_ == 0, [&] { meeting.store(own_run_ + tops, tops_[head].get()); });
+        k_.barrier();
+        const F32 top = k_.let("top", over_runs(meeting, tops, 1, runs, Kernel::larger));
+        const F32 fade = exp(tops_[head] - top);
+        for (int quad = 0; quad < 2; ++quad) {
+            meeting.store_quad(k_.thread() * 2 + quad,
+                               quad_of(make_four([&](int i) { return sums_[8 * head + 4 * quad + i] * fade; })));
+        }
+        k_.when(lane_ == 0, [&] { meeting.store(own_run_ + totals, totals_[head] * fade); });
+        k_.barrier();
+        k_.spread(op_.value_head, [&](U32 column) {
+            const F32 sum = over_runs(meeting, column, width_, runs, Kernel::add);
+            const F32 total = over_runs(meeting, totals, 1, runs, Kernel::add);
+            if (plan_.splits == 1) {
+                return operands_.output[row_].store((first_head_ + head) * op_.value_head + column,
+                                                    select(padding_, 0.0F, sum / total));
+            }
+            const Row partial = operands_.output[(row_ * op_.heads + first_head_ + head) * plan_.splits + split_];
+            partial.store(column, sum);
+            k_.when(column == 0, [&] {
+                partial.store(op_.value_head, top);
+                partial.store(op_.value_head + 1, total);
+            });
+        });
+    }
+
+    Kernel& k_;
+    const Plan& plan_;
+    const Operands& operands_;
+    const Context& context_;
+    const graph::Attention& op_;
+    int width_;  ///< columns that a run's lanes cover
+    U32 split_;
+    U32 first_head_;
+    U32 row_;
+    U32 kv_head_;
+    U32 lane_;
+    U32 own_run_;
+    Bool padding_;
+    U32 run_;
+    U32 first_;
+    U32 end_;  ///< of the positions read from the cache
+    std::vector<Var<Quad>> fetched_;
+    std::vector<F32> queries_;
+    std::vector<Var<F32>> tops_;
+    std::vector<Var<F32>> totals_;
+    std::vector<Var<F32>> sums_;
+};
+
+/// A few lanes share each column's splits, so that every load is in flight at once.
+Launch merge(const Target& target, const Attending& job, const Tensor& partials, int splits) {
+    Draft draft("attention_merge");
+    const View parts = draft.read("partials", partials);
+    const View y = draft.write("output", job.output);
+    const int heads = job.op.heads;
+    const int size = job.op.value_head;
+    draft.fix(splits, heads);
+    const int lanes = std::clamp(power_above(splits / 4), 1, std::clamp(target.capabilities.subgroup, 1, 4));
+    constexpr int threads = 128;
+    const int blocks = divide_up(size, threads / lanes);
+    return draft.finish(static_cast<int64_t>(job.output.rows) * heads * blocks, threads, [=](Kernel& k) {
+        const U32 item = k.let("item", k.group_id() / blocks);
+        const U32 column = k.let("column", k.group_id() % blocks * (threads / lanes) + k.thread() / lanes);
+        std::vector<std::array<F32, 3>> own;
+        Var<F32> largest("largest", no_score);
+        for (int first = 0; first < splits; first += lanes) {
+            const U32 split = k.thread() % lanes + first;
+            const Row part = parts[item * splits + min(split, splits - 1)];
+            own.push_back({part.load(min(column, size - 1)), select(split < splits, part.load(size), 2 * no_score),
+                           part.load(size + 1)});
+        }
+        for (const auto& part : own) largest = max(largest, part[1]);
+        const F32 top = k.lane_max(largest, lanes);
+        Var<F32> sum("sum", 0.0F);
+        Var<F32> total("total", 0.0F);
+        for (const auto& [value, own_top, own_total] : own) {
+            const F32 fade = exp(own_top - top);
+            sum += value * fade;
+            total += own_total * fade;
+        }
+        const std::vector<F32> all = k.reduce({sum, total}, lanes, Kernel::add);
+        k.when(k.thread() % lanes == 0 && column < size, [&] {
+            y[item / heads].store(item % heads * size + column, select(all[1] == 0.0F, 0.0F, all[0] / all[1]));
+        });
+    });
+}
+
+}  // namespace
+
+void attend_by_rows(Target& target, const Attending& job) {
+    const Plan plan = plan_rows(target, job);
+    const int items = job.output.rows * job.op.heads;
+    const Tensor result = plan.splits > 1 ? target.scratch(items * plan.splits, partial_width(job.op)) : job.output;
+    Draft draft(plan.splits > 1 ? "attention_split" : "attention");
+    draft.fix(plan.heads, plan.cells, plan.splits, job.fresh.has_value());
+    const Operands operands(draft, job, result);
+    target.launches.push_back(draft.finish(static_cast<int64_t>(items) / plan.heads * plan.splits, plan.threads,
+                                           [=](Kernel& k) { RowAttention(k, plan, operands).run(); }));
+    if (plan.splits > 1) target.launches.push_back(merge(target, job, result, plan.splits));
+}
+
+}  // namespace millrace::gpu

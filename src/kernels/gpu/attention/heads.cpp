@@ -1,0 +1,113 @@
+#include "kernels/gpu/attention/heads.h"
+
+#include <numbers>
+
+namespace millrace::gpu {
+namespace {
+
+using Store = std::function<void(Kernel&, U32 row, U32 head, U32 column, std::span<const F32> values)>;
+
+Launch each_head(const Target& target, Draft& draft, const Heads& heads, const Store& store) {
+    const HeadReader reader(draft, heads);
+    const int padded = graph::padded_head(heads.size);
+    const int span = HeadReader::span_for(padded, std::min(64, target.threads(256)));
+    const int lanes = power_above(divide_up(padded, span));
+    const int threads = target.threads(128);
+    const int count = heads.x.columns / heads.size;
+    const Argument total = draft.argument(heads.x.rows * count);
+    return draft.finish(divide_up(heads.x.rows * count, threads / lanes), threads, [=](Kernel& k) {
+        const U32 item = k.let("item", k.group_id() * (threads / lanes) + k.thread() / lanes);
+        const U32 row = k.let("row", min(item, total.in(k)-1) / count);
+        const U32 head = k.let("head", item % count);
+        const U32 lane = k.let("lane", k.thread() % lanes);
+        const HeadReader::Slice slice = reader.read(row, head, lane, span);
+        const F32 scale = reader.scale(reader.normalized() ? k.lane_sum(slice.squares, lanes) : slice.squares);
+        std::vector<F32> values;
+        for (const F32& value : slice.values) values.push_back(value * scale);
+        k.when(item < total.in(k), [&] { store(k, row, head, lane * span, values); });
+    });
+}
+
+}  // namespace
+
+HeadReader::HeadReader(Draft& draft, const Heads& heads)
+    : heads_(heads), x_(draft.read("heads", heads.x)), weight_(draft.read("norm", heads.norm_weight)) {
+    draft.fix(heads.size, normalized(), std::bit_cast<uint32_t>(heads.epsilon.value_or(0)));
+    if (!heads.rope) return;
+    steps_ = draft.read("steps", heads.steps);
+    places_ = {draft.read("places", heads.places)};
+    draft.fix(key_of(*heads.rope));
+}
+
+HeadReader::Slice HeadReader::read(U32 row, U32 head, U32 lane, int span) const {
+    const int size = heads_.size;
+    const auto raw = [&](U32 column) { return x_[row].load(head * size + column); };
+    const auto weighted = [&](U32 column, F32 value) {
+        return weight_ ? value * weight_[0].load(weight_.columns == size ? column : head * size + column) : value;
+    };
+    const auto rotated = [&](U32 column, F32 own) {
+        const int pairs = steps_.columns;
+        const int distance = heads_.rope->distance;
+        const Bool second = distance == 1 ? column % 2 == 1 : column >= distance;
+        const U32 pair = distance == 1 ? column / 2 : select(second, column - distance, column);
+        const Bool turns = pair < pairs;
+        const U32 other = select(turns, select(second, column - distance, column + distance), column);
+        const U32 phase = places_.position(row) * steps_.word(0, min(pair, pairs - 1));
+        const F32 angle = to_float(as_signed(phase)) * (std::numbers::pi_v<float> / 0x1p31F);
+        const F32 cross = weighted(other, raw(other)) * sin(angle);
+        return select(turns, fma(own, cos(angle), select(second, cross, -cross)) * heads_.rope->magnitude, own);
+    };
+    std::vector<F32> values;
+    Var<F32> squares("squares", 0.0F);
+    for (int i = 0; i < span; ++i) {
+        const Bool inside = lane * span + i < size;
+        const U32 column = min(lane * span + i, size - 1);
+        const F32 x = raw(column);
+        if (normalized()) squares += select(inside, x * x, 0.0F);
+        values.push_back(
+            select(inside, heads_.rope ? rotated(column, weighted(column, x)) : weighted(column, x), 0.0F));
+    }
+    return {values, squares};
+}
+
+F32 HeadReader::scale(F32 squares) const {
+    return normalized() ? rsqrt(squares / static_cast<float>(heads_.size) + *heads_.epsilon) : F32(1.0F);
+}
+
+U32 pack_for_cache(F32 low, F32 high) {
+    // Unlike min and max, this keeps NaN, so that a fault shows in the logits.
+    const auto clamped = [](F32 x) { return select(x > 65504.0F, 65504.0F, select(x < -65504.0F, -65504.0F, x)); };
+    return pack_halves(clamped(low), clamped(high));
+}
+
+void write_heads(Target& target, const Heads& heads, const Tensor& output) {
+    Draft draft("rope");
+    const View y = draft.write("output", output);
+    const int size = heads.size;
+    target.launches.push_back(
+        each_head(target, draft, heads, [=](Kernel& k, U32 row, U32 head, U32 column, std::span<const F32> values) {
+            for (size_t i = 0; i < values.size(); ++i) {
+                k.when(column + i < size, [&] { y[row].store(head * size + column + i, values[i]); });
+            }
+        }));
+}
+
+void write_cache(Target& target, const Heads& heads, const Tensor& places, const Tensor& pages, const Tensor& cache) {
+    Draft draft("cache_write");
+    const Places place{draft.read("places", places)};
+    const Pages table(draft, pages);
+    const View y = draft.update("cache", cache);
+    const int padded = graph::padded_head(heads.size);
+    target.launches.push_back(
+        each_head(target, draft, heads, [=](Kernel& k, U32 row, U32 head, U32 column, std::span<const F32> values) {
+            const U32 run = place.run(row);
+            k.leave_if(Places::padding(run));
+            const U32 at = table.cell(k, run, place.position(row)) * y.stride + head * (padded / 2) + column / 2;
+            for (size_t i = 0; i < values.size(); i += 2) {
+                k.when(column + i < padded,
+                       [&] { y.words().store(at + i / 2, pack_for_cache(values[i], values[i + 1])); });
+            }
+        }));
+}
+
+}  // namespace millrace::gpu

@@ -1,0 +1,67 @@
+#pragma once
+
+#include "kernels/gpu/operators.h"
+
+namespace millrace::gpu {
+
+/// The fields of a graph::Place.
+struct Places {
+    View view;
+
+    U32 position(U32 row) const { return view.word(row, 0); }
+    U32 run(U32 row) const { return view.word(row, 1); }
+    U32 last(U32 row) const { return view.word(row, 2); }
+    static Bool padding(U32 run) { return as_signed(run) < 0; }
+};
+
+/// A page table, whose width is an argument so that one kernel serves every depth.
+class Pages {
+public:
+    Pages() = default;
+    Pages(Draft& draft, const Tensor& pages)
+        : operand_(draft.bind("pages", {.tensor = pages})),
+          stride_(draft.argument(static_cast<uint32_t>(pages.stride))),
+          mask_(draft.argument(pages.columns - 1)) {}
+
+    /// The cache's row.
+    U32 cell(const Kernel& k, U32 run, U32 position) const {
+        const U32 page = Words(operand_).load(run * stride_.in(k) + (position / graph::page_cells & mask_.in(k)));
+        return page * graph::page_cells + position % graph::page_cells;
+    }
+
+private:
+    int operand_ = -1;
+    Argument stride_;
+    Argument mask_;
+};
+
+/// Computes heads. A run of `lanes` threads takes one, each thread `span` adjacent columns of it.
+class HeadReader {
+public:
+    HeadReader() = default;
+    HeadReader(Draft& draft, const Heads& heads);
+
+    struct Slice {
+        std::vector<F32> values;  ///< zero past the head's end; not yet divided by the norm
+        F32 squares;              ///< this thread's share of the norm
+    };
+    Slice read(U32 row, U32 head, U32 lane, int span) const;
+    bool normalized() const { return heads_.epsilon.has_value(); }
+    /// What to multiply the values by, given the sum of the squares over the run.
+    F32 scale(F32 squares) const;
+
+    /// The columns that a thread takes, an even number, so that at most `threads` cover a head of `size`.
+    static int span_for(int size, int threads) { return std::max(2, power_above(divide_up(size, threads))); }
+
+private:
+    Heads heads_;
+    View x_;
+    View weight_;
+    View steps_;
+    Places places_;
+};
+
+/// Two values as a word of the cache.
+U32 pack_for_cache(F32 low, F32 high);
+
+}  // namespace millrace::gpu

@@ -1,0 +1,202 @@
+#include "kernels/gpu/decoder.h"
+
+namespace millrace::gpu {
+namespace {
+
+constexpr uint32_t in_each_byte(uint32_t byte) { return byte * 0x01010101U; }
+
+/// Moves `bits` bits of each byte from bit `from` to bit `to`, and clears the rest.
+U32 move_bits(U32 word, int bits, int from, int to) {
+    if (bits == 8) return word;
+    return (from > to ? word >> (from - to) : word << (to - from)) & in_each_byte(((1U << bits) - 1) << to);
+}
+
+F32 signed_byte(U32 word, int byte) { return to_float(as_signed(word << (24 - 8 * byte)) >> 24); }
+
+float constant_multiplier(Type type) {
+    const std::array<std::byte, 256> zeros{};
+    quant::Codes codes;
+    quant::unpack(type, zeros.data(), info(type).block, codes);
+    return codes.unit;
+}
+
+lang::Half2 twice(F32 value) { return as_half2(pack_halves(value, value)); }
+
+}  // namespace
+
+Weight::Weight(Draft& draft, const Tensor& tensor, int piece)
+    : layout(tensor.type, tensor.columns), operand(draft.bind("weights", {.tensor = tensor, .piece = piece})) {
+    const graph::Resident& resident = *tensor.resident();
+    rows = resident.matrices > 1 ? resident.rows / resident.matrices : resident.pieces[piece].rows;
+    tiles = divide_up(rows, tile_rows);
+    draft.fix(info(tensor.type).name, tensor.columns, rows);
+}
+
+Decoder::Decoder(Kernel& k, const Layout& layout, int count) : layout_(layout), count_(count) {
+    if (layout.scheme == nullptr || layout.scheme->table == nullptr) return;
+    // Sixteen words lie in different banks, whereas constant memory would serve a subgroup's look-ups in turn.
+    table_ = k.shared("table", 16);
+    k.when(k.thread() == 0, [&] {
+        for (int i = 0; i < 16; ++i) table_->store(i, U32(static_cast<uint8_t>(layout.scheme->table[i])));
+    });
+}
+
+std::array<const Plane*, 5> Decoder::planes() const {
+    return {&layout_.low, &layout_.high, &layout_.scales, &layout_.mins, &layout_.factors};
+}
+
+int Decoder::words_of(const Plane& plane) const { return divide_up(divide_up(count_, plane.groups) * plane.bits, 32); }
+
+std::span<const U32> Decoder::words_in(const Plane& plane, std::span<const U32> fetched) const {
+    size_t first = 0;
+    for (const Plane* earlier : planes()) {
+        if (earlier == &plane) break;
+        first += words_of(*earlier);
+    }
+    return fetched.subspan(first, words_of(plane));
+}
+
+std::vector<U32> Decoder::fetch(Words weights, U32 tile, U32 row, U32 batch) const {
+    std::vector<U32> fetched;
+    for (const Plane* plane : planes()) {
+        const int words = words_of(*plane);
+        if (words == 0) continue;
+        if (plane->by_quad()) {
+            const U32 first = tile * (layout_.tile_words / 4) + row + batch * (words / 4 * tile_rows);
+            for (int q = 0; q < words / 4; ++q) {
+                const Quad quad = weights.load_quad(first + (plane->start / 4 + q * tile_rows));
+                for (int i = 0; i < 4; ++i) fetched.push_back(quad[i]);
+            }
+            continue;
+        }
+        const int batches_in_word = std::max(1, 32 * plane->groups / (plane->bits * count_));
+        const U32 first = tile * layout_.tile_words + row + batch / batches_in_word * (words * tile_rows);
+        for (int w = 0; w < words; ++w) fetched.push_back(weights.load(first + (plane->start + w * tile_rows)));
+    }
+    return fetched;
+}
+
+/// The entry of group `index`, in the low bits; other entries may lie above it.
+U32 Decoder::field(const Plane& plane, std::span<const U32> fetched, U32 batch, int index) const {
+    const int bit = index / plane.groups * plane.bits;
+    const U32 word = words_in(plane, fetched)[bit / 32];
+    const int batch_bits = divide_up(count_, plane.groups) * plane.bits;
+    if (batch_bits >= 32) return word >> bit % 32;
+    return word >> batch / divide_up(plane.groups, count_) % (32 / batch_bits) * batch_bits >> bit;
+}
+
+U32 Decoder::code_word(std::span<const U32> fetched, int index, int word) const {
+    const int bottom = layout_.scheme->zero != 0 ? 8 - layout_.scheme->code_bits : 0;
+    const auto source = [&](const Plane& plane, int bits) {
+        return words_in(plane, fetched)[index * bits + word / (8 / bits)];
+    };
+    const int low_bits = layout_.low_bits;
+    const int high_bits = layout_.high_bits;
+    const int low_from = word % (8 / low_bits) * low_bits;
+    if (table_) {
+        const auto byte = [&](int i) {
+            return table_->load(source(layout_.low, 4) >> (8 * i + low_from) & 15) << 8 * i;
+        };
+        return byte(0) | byte(1) | byte(2) | byte(3);
+    }
+    const U32 low = move_bits(source(layout_.low, low_bits), low_bits, low_from, bottom);
+    if (high_bits == 0) return low;
+    return low |
+           move_bits(source(layout_.high, high_bits), high_bits, word % (8 / high_bits) * high_bits, bottom + low_bits);
+}
+
+Group Decoder::group(std::span<const U32> fetched, U32 batch, int index) const {
+    const quant::Scheme& scheme = *layout_.scheme;
+    Group group{.unit =
+                    constant_multiplier(layout_.type) / static_cast<float>(scheme.zero != 0 ? 128 / scheme.zero : 1)};
+    for (int word = 0; word < 8; ++word) group.codes.push_back(code_word(fetched, index, word));
+
+    const U32 factors = field(layout_.factors, fetched, batch, index);
+    const F32 factor = layout_.factors.bits == 8 ? as_float((factors & 255) << 23) : low_half(factors);
+    if (layout_.scales.bits == 0) {
+        group.scales.push_back(factor);
+        if (scheme.has_mins) group.mins.push_back(high_half(factors));
+        return group;
+    }
+    const U32 scales = field(layout_.scales, fetched, batch, index);
+    if (layout_.mins.bits > 0) {
+        const U32 min = (field(layout_.mins, fetched, batch, index) & 15) | (scales >> 2 & 48);
+        group.scales.push_back(factor * to_float(scales & 63));
+        group.mins.push_back(high_half(factors) * to_float(min));
+        return group;
+    }
+    for (int byte = 0; byte < layout_.scales.bits / 8; ++byte) {
+        group.scales.push_back(factor *
+                               (scheme.has_mins ? to_float(scales >> 8 * byte & 15) : signed_byte(scales, byte)));
+        if (scheme.has_mins) group.mins.push_back(high_half(factors) * to_float(scales >> (8 * byte + 4) & 15));
+    }
+    return group;
+}
+
+std::vector<F32> Decoder::floats(std::span<const U32> fetched, U32 batch, int index) const {
+    std::vector<F32> values;
+    if (layout_.scheme != nullptr) {
+        const Group decoded = group(fetched, batch, index);
+        for (size_t i = 0; i < group_size; ++i) {
+            const size_t span = i * decoded.scales.size() / group_size;
+            const F32 value =
+                signed_byte(decoded.codes[i / 4], static_cast<int>(i % 4)) * decoded.scales[span] * decoded.unit;
+            values.push_back(decoded.mins.empty() ? value : value - decoded.mins[span]);
+        }
+        return values;
+    }
+    for (const U32& word : fetched.subspan(static_cast<size_t>(index) * layout_.low_bits, layout_.low_bits)) {
+        if (layout_.type == Type::F32) {
+            values.push_back(as_float(word));
+        } else {
+            values.push_back(layout_.type == Type::F16 ? low_half(word) : as_float(word << 16));
+            values.push_back(layout_.type == Type::F16 ? high_half(word) : as_float(word & 0xffff0000U));
+        }
+    }
+    return values;
+}
+
+std::vector<U32> Decoder::halves(std::span<const U32> fetched, U32 batch, int index) const {
+    std::vector<U32> words;
+    if (layout_.type == Type::F16) {
+        for (int i = 0; i < 16; ++i) words.push_back(fetched[16 * index + i]);
+        return words;
+    }
+    if (layout_.scheme == nullptr) {
+        const std::vector<F32> values = floats(fetched, batch, index);
+        for (size_t i = 0; i < group_size; i += 2) words.push_back(pack_halves(values[i], values[i + 1]));
+        return words;
+    }
+    // Under the exponent 0x64, a byte b is the half 1024 + b. A signed byte first has its top bit turned.
+    const Group decoded = group(fetched, batch, index);
+    const bool is_signed = decoded.mins.empty();
+    const uint32_t disguise = is_signed ? 0x64806480U : 0x64006400U;
+    const lang::Half2 unit = twice(decoded.unit);
+    const lang::Half2 offset = twice((is_signed ? -1152.0F : -1024.0F) * decoded.unit);
+    const size_t spans = decoded.scales.size();
+    for (size_t span = 0; span < spans; ++span) {
+        const lang::Half2 scale = twice(decoded.scales[span]);
+        const lang::Half2 min = twice(is_signed ? F32(0.0F) : -decoded.mins[span]);
+        for (size_t i = 16 * span / spans; i < 16 * (span + 1) / spans; ++i) {
+            const U32 pair = (decoded.codes[i / 2] >> 8 * (i % 2) & 0x00ff00ffU) ^ disguise;
+            const lang::Half2 code = fma(as_half2(pair), unit, offset);
+            words.push_back(bits_of(is_signed ? code * scale : fma(code, scale, min)));
+        }
+    }
+    return words;
+}
+
+std::vector<U32> values_of(const std::vector<Var<U32>>& variables) { return {variables.begin(), variables.end()}; }
+
+std::vector<Var<U32>> variables_of(const char* name, const std::vector<U32>& values) {
+    std::vector<Var<U32>> variables;
+    variables.reserve(values.size());
+    for (const U32& value : values) variables.emplace_back(name, value);
+    return variables;
+}
+
+void assign(std::vector<Var<U32>>& variables, const std::vector<U32>& values) {
+    for (size_t i = 0; i < values.size(); ++i) variables[i] = values[i];
+}
+
+}  // namespace millrace::gpu

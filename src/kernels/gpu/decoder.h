@@ -1,0 +1,68 @@
+#pragma once
+
+#include <optional>
+
+#include "kernels/gpu/draft.h"
+#include "kernels/gpu/layout.h"
+
+namespace millrace::gpu {
+
+/// One piece of a packed weight, bound to a launch.
+struct Weight {
+    Weight(Draft& draft, const Tensor& tensor, int piece);
+
+    Layout layout;
+    int operand;
+    int rows;   ///< of each matrix, as far as they are in this piece
+    int tiles;  ///< likewise
+};
+
+/// 32 quantised weights: weight i is unit * scales[s] * byte i of the codes - mins[s], where s = i / (32 /
+/// scales.size()).
+struct Group {
+    std::vector<U32> codes;  ///< eight words of four signed bytes
+    float unit;              ///< a power of two
+    std::vector<F32> scales;
+    std::vector<F32> mins;  ///< empty for types with none
+};
+
+/// Reads packed weights of one type and width, for every schedule. It fetches `count` groups at a time, a power of two
+/// that divides a row, and decodes them in a later step, so that a kernel can keep loads in flight.
+class Decoder {
+public:
+    /// Every thread must reach this, and a barrier must come before the first decoding.
+    Decoder(Kernel& k, const Layout& layout, int count);
+
+    /// The words of groups from batch * count, of `row` in `tile`.
+    std::vector<U32> fetch(Words weights, U32 tile, U32 row, U32 batch) const;
+    /// Of a quantised type.
+    Group group(std::span<const U32> fetched, U32 batch, int index) const;
+    /// Of any type: 32 weights.
+    std::vector<F32> floats(std::span<const U32> fetched, U32 batch, int index) const;
+    /// Of any type: 16 words of two halves. Each four weights are in the order that `half_order` gives.
+    std::vector<U32> halves(std::span<const U32> fetched, U32 batch, int index) const;
+
+    /// Bytes 0 and 2 of a word turn into a pair of halves without moving.
+    static constexpr std::array<int, 4> half_order(bool quantized) {
+        return quantized ? std::array{0, 2, 1, 3} : std::array{0, 1, 2, 3};
+    }
+    static constexpr int shared_bytes = 64;
+
+private:
+    std::array<const Plane*, 5> planes() const;
+    int words_of(const Plane& plane) const;
+    std::span<const U32> words_in(const Plane& plane, std::span<const U32> fetched) const;
+    U32 field(const Plane& plane, std::span<const U32> fetched, U32 batch, int index) const;
+    U32 code_word(std::span<const U32> fetched, int index, int word) const;
+
+    Layout layout_;
+    int count_;
+    std::optional<Words> table_;
+};
+
+/// The values of variables, and the reverse.
+std::vector<U32> values_of(const std::vector<Var<U32>>& variables);
+std::vector<Var<U32>> variables_of(const char* name, const std::vector<U32>& values);
+void assign(std::vector<Var<U32>>& variables, const std::vector<U32>& values);
+
+}  // namespace millrace::gpu

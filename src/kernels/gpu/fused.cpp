@@ -1,0 +1,112 @@
+#include "kernels/gpu/fused.h"
+
+#include <numbers>
+
+namespace millrace::gpu {
+namespace {
+
+using graph::Binary;
+using graph::Unary;
+
+/// Abramowitz and Stegun's formula 7.1.26, good to 1.5e-7; no shading language has erf.
+F32 normal_distribution(F32 x) {
+    const F32 z = abs(x) * (1 / std::numbers::sqrt2_v<float>);
+    const F32 t = 1.0F / fma(z, 0.3275911F, 1.0F);
+    const F32 series =
+        fma(fma(fma(fma(t, 1.061405429F, -1.453152027F), t, 1.421413741F), t, -0.284496736F), t, 0.254829592F);
+    const F32 tail = series * t * exp(-(z * z)) * 0.5F;
+    return select(x < 0.0F, tail, 1.0F - tail);
+}
+
+F32 unary(const Unary& op, F32 x) {
+    switch (op.kind) {
+        case Unary::Kind::Affine: return fma(x, op.a, op.b);
+        case Unary::Kind::Silu: return x * sigmoid(x * op.a);
+        case Unary::Kind::Sigmoid: return sigmoid(x);
+        case Unary::Kind::GeluTanh: return x * sigmoid(x * fma(x * x, 0.0713548163F, 1.5957691216F));
+        case Unary::Kind::GeluErf: return x * normal_distribution(x);
+        case Unary::Kind::Relu: return max(x, 0.0F);
+        case Unary::Kind::Softcap: return softcap(x, op.a);
+        case Unary::Kind::Clamp: return min(max(x, std::max(op.a, -3e38F)), std::min(op.b, 3e38F));
+    }
+    return x;
+}
+
+F32 binary(const Binary& op, F32 x, F32 y) {
+    if (op.kind == Binary::Kind::Add) return x + y;
+    return op.kind == Binary::Kind::Multiply ? x * y : select(x > 0.0F, x / y, x * y);
+}
+
+/// exp(x), which stays finite, and keeps NaN.
+F32 bounded_exp(F32 x) { return exp(select(x > 80.0F, 80.0F, x)); }
+
+}  // namespace
+
+F32 sigmoid(F32 x) { return 1.0F / (bounded_exp(-x) + 1.0F); }
+
+// Some drivers' tanh gives NaN for large arguments.
+F32 softcap(F32 x, float limit) { return limit - (2 * limit) / (bounded_exp(x * (2 / limit)) + 1.0F); }
+
+Fused::Fused(Draft& draft, const Formula& formula, bool in_place) : formula_(formula) {
+    for (const auto& [what, left, right] : formula.terms) {
+        draft.fix(what.index(), left, right);
+        if (const auto* tensor = std::get_if<Tensor>(&what)) {
+            views_.push_back(in_place ? draft.read_in_place("term", *tensor) : draft.read("term", *tensor));
+        } else if (const auto* result = std::get_if<Formula::Result>(&what)) {
+            draft.fix(result->index);
+        } else {
+            draft.fix(std::holds_alternative<Unary>(what) ? key_of(std::get<Unary>(what))
+                                                          : key_of(std::get<Binary>(what)));
+        }
+    }
+}
+
+std::vector<F32> Fused::fetch(U32 row, U32 column) const {
+    std::vector<F32> fetched;
+    fetched.reserve(views_.size());
+    for (const View& view : views_) fetched.push_back(view[row].load(view.columns == 1 ? U32(0) : column));
+    return fetched;
+}
+
+F32 Fused::evaluate(std::span<const F32> fetched, std::span<const F32> results) const {
+    std::vector<F32> values;
+    size_t next = 0;
+    for (const auto& [what, left, right] : formula_.terms) {
+        if (std::holds_alternative<Tensor>(what)) {
+            values.push_back(fetched[next++]);
+        } else if (const auto* result = std::get_if<Formula::Result>(&what)) {
+            values.push_back(results[result->index]);
+        } else if (const auto* op = std::get_if<Unary>(&what)) {
+            values.push_back(unary(*op, values[left]));
+        } else {
+            values.push_back(binary(std::get<Binary>(what), values[left], values[right]));
+        }
+    }
+    return values.back();
+}
+
+Four Fused::at4(U32 row, U32 quad, int reach, std::span<const Four> results) const {
+    std::vector<Four> fetched;
+    for (const View& view : views_) {
+        if (view.columns == 1) {
+            const F32 value = view[row].load(0);
+            fetched.push_back({value, value, value, value});
+        } else {
+            fetched.push_back(view[row].load4(quad, reach));
+        }
+    }
+    const auto component = [](std::span<const Four> fours, int i) {
+        std::vector<F32> values;
+        for (const Four& four : fours) values.push_back(four[i]);
+        return values;
+    };
+    return make_four([&](int i) { return evaluate(component(fetched, i), component(results, i)); });
+}
+
+Four Source::load4(U32 row, U32 quad, int reach) const {
+    const Four values = fused_.at4(row, quad, reach);
+    if (reach * 4 <= width_) return values;
+    return make_four([&](int i) { return select(quad * 4 + i < width_, values[i], 0.0F); });
+}
+
+}  // namespace millrace::gpu

@@ -1,0 +1,64 @@
+#pragma once
+
+#include "kernels/gpu/draft.h"
+#include "kernels/gpu/formula.h"
+
+namespace millrace::gpu {
+
+F32 sigmoid(F32 x);
+F32 softcap(F32 x, float limit);
+
+/// A formula whose tensors are operands of a launch.
+class Fused {
+public:
+    Fused() = default;
+    /// `in_place`: each element is read only by the thread that writes it, and before it does.
+    Fused(Draft& draft, const Formula& formula, bool in_place);
+
+    /// Loads the tensors' elements. It is apart from `evaluate` so that a kernel can ask for them early.
+    std::vector<F32> fetch(U32 row, U32 column) const;
+    F32 evaluate(std::span<const F32> fetched, std::span<const F32> results) const;
+
+    /// Four columns, as Row::load4 takes them; those past the end are unspecified.
+    Four at4(U32 row, U32 quad, int reach, std::span<const Four> results = {}) const;
+
+private:
+    Formula formula_;
+    std::vector<View> views_;
+};
+
+/// The input of a kernel, with zeros past its end.
+class Source {
+public:
+    Source() = default;
+    Source(Draft& draft, const Input& input, bool in_place)
+        : fused_(draft, input.formula, in_place), width_(input.columns) {
+        draft.fix(width_);
+    }
+
+    F32 load(U32 row, U32 column) const { return fused_.evaluate(fused_.fetch(row, column), {}); }
+    Four load4(U32 row, U32 quad, int reach) const;
+
+private:
+    Fused fused_;
+    int width_ = 0;
+};
+
+/// The output of a kernel.
+struct Sink {
+    Sink() = default;
+    Sink(Draft& draft, const Output& output)
+        : fused(draft, output.formula, true), view(draft.write("output", output.tensor)) {}
+
+    void store(U32 row, U32 column, std::span<const F32> results) const {
+        view[row].store(column, fused.evaluate(fused.fetch(row, column), results));
+    }
+    void store4(Kernel& k, U32 row, U32 quad, int reach, std::span<const Four> results) const {
+        view[row].store4(k, quad, reach, fused.at4(row, quad, reach, results));
+    }
+
+    Fused fused;
+    View view;
+};
+
+}  // namespace millrace::gpu

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <optional>
+
+#include "kernels/gpu/draft.h"
+#include "kernels/gpu/formula.h"
+
+/// Each function chooses schedules for an operator, with what is fused into it, and appends their launches.
+namespace millrace::gpu {
+
+void get_rows(Target& target, const graph::Node& node);
+Launch copy(const Tensor& from, const Tensor& to);
+void elementwise(Target& target, const Output& output);
+void norm(Target& target, const graph::Norm& op, const Input& x, const Tensor& weight, const Tensor& bias,
+          const Output& output);
+
+/// The rows that weights multiply: an input, perhaps after an RMS norm over the whole row.
+struct Multiplicand {
+    Input input;
+    std::optional<float> epsilon;
+    Tensor norm_weight;
+};
+
+/// One weight, or two of one shape and type whose results meet in the output's formula.
+struct Product {
+    std::vector<Tensor> weights;
+    std::vector<Tensor> biases;  ///< of experts: one for each weight, absent or not
+    Output output;
+};
+
+/// Products of the same rows. With `experts`, the ids that choose among stacked weights, there is one product.
+void multiply(Target& target, const Multiplicand& x, const std::vector<Product>& products, const Tensor& experts = {});
+
+void route(Target& target, const graph::Node& node);
+void combine(Target& target, const Tensor& results, const Tensor& weights, const Output& output);
+
+/// Heads on their way to attention or the cache: an RMS norm of each, then a rotation, both optional.
+struct Heads {
+    Tensor x;
+    int size = 0;
+    std::optional<float> epsilon;
+    Tensor norm_weight;
+    std::optional<graph::Rope> rope;
+    Tensor steps;
+    Tensor places;
+
+    bool plain() const { return !epsilon && !rope; }
+};
+
+void write_heads(Target& target, const Heads& heads, const Tensor& output);
+void write_cache(Target& target, const Heads& heads, const Tensor& places, const Tensor& pages, const Tensor& cache);
+
+struct Attending {
+    graph::Attention op;
+    Heads queries;
+    Tensor keys;
+    Tensor values;
+    Tensor places;
+    Tensor pages;
+    Tensor sinks;
+    Tensor output;
+    /// When decoding: the rows' own keys and values, which the kernel writes to the cache as well as attends to.
+    std::optional<std::array<Heads, 2>> fresh;
+};
+
+void attend(Target& target, const Attending& job);
+
+void convolve(Target& target, const graph::Node& node);
+void scan(Target& target, const graph::Node& node);
+void delta_rule(Target& target, const graph::Node& node);
+void sample(Target& target, const graph::Node& node);
+
+}  // namespace millrace::gpu

@@ -1,0 +1,73 @@
+#include "kernels/gpu/product/parts.h"
+
+namespace millrace::gpu {
+
+Part::Part(Draft& draft, const Piece& piece) {
+    for (const Tensor& weight : piece.product.weights) weights.emplace_back(draft, weight, piece.index);
+    for (const Tensor& bias : piece.product.biases) biases.push_back(draft.read("bias", bias));
+    biases.resize(weights.size());
+    const Output& output = piece.product.output;
+    const graph::Resident& resident = *piece.weight().resident();
+    // Each piece of a stack writes some rows, which must outlast the launches of the others.
+    const bool in_part = resident.matrices > 1 && resident.pieces.size() > 1;
+    sink.fused = Fused(draft, output.formula, !in_part);
+    sink.view = in_part ? draft.update("output", output.tensor) : draft.write("output", output.tensor);
+}
+
+U32 Block::output_row(U32 index) const {
+    const U32 at = first_ + min(index, count_ - 1);
+    return list_ ? list_->load(at) : at;
+}
+
+Lots::Lots(Draft& draft, const Work& work, const Piece& piece, int tokens)
+    : kind_(work.kind), tokens_(tokens), repeats_(work.repeats), count_(divide_up(work.rows, tokens)) {
+    if (kind_ != Work::Kind::Dense) {
+        const graph::Resident::Piece& held = piece.weight().resident()->pieces[piece.index];
+        matrices_ = held.rows / piece.rows();
+        first_expert_ = draft.argument(held.first_row / piece.rows());
+        if (kind_ == Work::Kind::Chosen) {
+            table_ = draft.read("ids", work.table);
+        } else {
+            table_.operand = draft.bind("groups", {.tensor = work.table});
+            count_ = matrices_;
+        }
+    }
+    lots_ = draft.argument(count_);
+    rows_ = draft.argument(work.rows);
+    draft.fix(static_cast<int>(kind_), tokens, repeats_, matrices_, count_ == 1);
+}
+
+U32 Lots::tile(const Kernel& k) const { return count_ == 1 ? k.group_id() : k.group_id() / lots_.in(k); }
+
+void Lots::each_block(Kernel& k, const std::function<void(const Block&)>& body) const {
+    const U32 lot = k.let("lot", count_ == 1 ? U32(0) : k.group_id() % lots_.in(k));
+    if (kind_ == Work::Kind::Dense) {
+        body({0, 0, lot * tokens_, tokens_ == 1 ? U32(1) : rows_.in(k)-lot * tokens_, std::nullopt, 1});
+    } else if (kind_ == Work::Kind::Chosen) {
+        const U32 expert = k.let("expert", table_.word(lot / table_.columns, lot % table_.columns));
+        const U32 matrix = k.uniform(expert - first_expert_.in(k));
+        k.leave_if(matrix >= matrices_);
+        body({expert, matrix, lot, 1, std::nullopt, repeats_});
+    } else {
+        const U32 expert = k.let("expert", lot + first_expert_.in(k));
+        const U32 list = expert * (rows_.in(k) + 1);
+        const U32 count = k.uniform(table_.words().load(list));
+        k.loop("done", 0, count, tokens_, [&](U32 done) {
+            body({expert, lot, list + 1 + done, count - done, table_.words(), repeats_});
+            k.barrier();
+        });
+    }
+}
+
+std::string describe(const Piece& piece) {
+    return cat(info(piece.weight().type).name, '_', piece.streams() > 1 ? "2x" : "", piece.rows(), 'x',
+               piece.weight().columns);
+}
+
+void count_costs(Draft& draft, const Work& work, const Piece& piece) {
+    const double weights = 1.0 * piece.streams() * piece.rows() * piece.weight().columns;
+    const TypeInfo& type = info(piece.weight().type);
+    draft.costs(weights * type.bytes / type.block * std::min(work.rows, work.experts), 2 * weights * work.rows);
+}
+
+}  // namespace millrace::gpu

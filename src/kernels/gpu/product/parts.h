@@ -1,0 +1,127 @@
+#pragma once
+
+#include "kernels/gpu/decoder.h"
+#include "kernels/gpu/product/staging.h"
+
+/// What the schedules of a product share.
+namespace millrace::gpu {
+
+/// One piece of a product's weights, with the output's columns that it gives.
+struct Piece {
+    Product product;
+    int index = 0;
+
+    const Tensor& weight() const { return product.weights[0]; }
+    int rows() const { return product.output.tensor.columns; }
+    int streams() const { return static_cast<int>(product.weights.size()); }
+};
+
+/// A piece, bound to a launch. Its weights are its streams.
+struct Part {
+    Part(Draft& draft, const Piece& piece);
+
+    const Layout& layout() const { return weights[0].layout; }
+    int rows() const { return weights[0].rows; }
+    int tiles() const { return weights[0].tiles; }
+    int streams() const { return static_cast<int>(weights.size()); }
+
+    std::vector<Weight> weights;
+    std::vector<View> biases;
+    Sink sink;
+};
+
+/// Which rows of the output a launch computes, and with which matrices.
+struct Work {
+    enum class Kind {
+        Dense,    ///< all, with the one matrix
+        Chosen,   ///< each on its own, with the expert that `table`, the ids, names
+        Grouped,  ///< expert by expert: a row of `table` is a count and then the rows of that expert
+    };
+    Kind kind = Kind::Dense;
+    int rows = 0;
+    int repeats = 1;  ///< rows of output for each of input
+    Tensor table;
+    int experts = 1;
+};
+
+/// Up to a tile's worth of output rows that share a matrix.
+class Block {
+public:
+    Block(U32 expert, U32 matrix, U32 first, U32 count, std::optional<Words> list, int repeats)
+        : expert(expert), matrix(matrix), first_(first), count_(count), list_(list), repeats_(repeats) {}
+
+    Bool holds(U32 index) const { return index < count_; }
+    /// Past the block's end, its last.
+    U32 output_row(U32 index) const;
+    U32 input_row(U32 index) const { return output_row(index) / repeats_; }
+
+    const U32 expert;
+    const U32 matrix;  ///< its number within the piece
+
+private:
+    U32 first_;
+    U32 count_;
+    std::optional<Words> list_;
+    int repeats_;
+};
+
+/// Work, bound to a launch that takes `tokens` rows at a time. A workgroup is one lot of one tile of weights.
+class Lots {
+public:
+    Lots(Draft& draft, const Work& work, const Piece& piece, int tokens);
+
+    int count() const { return count_; }
+    /// Lots that share weights are neighbours, so that they find them in the cache.
+    U32 tile(const Kernel& k) const;
+    /// Runs `body` for each block of this workgroup's lot, with a barrier between them.
+    void each_block(Kernel& k, const std::function<void(const Block&)>& body) const;
+
+private:
+    Work::Kind kind_;
+    int tokens_;
+    int repeats_;
+    int count_;
+    int matrices_ = 1;
+    View table_;
+    Argument lots_;
+    Argument rows_;
+    Argument first_expert_;
+};
+
+/// "Q4_K_4096x14336", with "2x" before the shape for two streams.
+std::string describe(const Piece& piece);
+void count_costs(Draft& draft, const Work& work, const Piece& piece);
+
+/// Dot products in each thread. It takes a few rows at memory's speed, and is the portable schedule for many.
+/// The rows come from `staged` if there is one, and are otherwise staged by each workgroup.
+struct DotPlan {
+    int tokens;  ///< at a time
+    int lanes;   ///< rows of a tile that a workgroup takes
+    int tiles;   ///< that each thread takes a row of
+    int slices;  ///< threads that share a row
+    int batch;   ///< groups fetched at a time
+};
+DotPlan plan_dots(const Target& target, const Work& work, std::span<const Piece> pieces);
+bool stages_itself(const Target& target, const DotPlan& plan, const Work& work, std::span<const Piece> pieces,
+                   const Staged& form);
+Launch dot_product(const Target& target, const DotPlan& plan, const Work& work, std::span<const Piece> pieces,
+                   const Multiplicand& x, const Staged& form, const Tensor& staged);
+
+/// Cooperative matrices, on weights that are decoded into workgroup memory.
+struct MatrixPlan {
+    int tokens;         ///< of a workgroup's tile
+    int rows;           ///< of weights in it, over all streams
+    int groups;         ///< in a step
+    int stages;         ///< steps in workgroup memory
+    int across_tokens;  ///< subgroups along each axis
+    int across_rows;
+    int across_depth;
+};
+std::optional<MatrixPlan> plan_matrices(const Target& target, const Work& work, const Piece& piece);
+Launch matrix_product(const Target& target, const MatrixPlan& plan, const Work& work, const Piece& piece,
+                      const Staged& form, const Tensor& staged);
+
+/// Appends the launch that makes the table of Work::Kind::Grouped.
+Tensor group_by_expert(Target& target, const Tensor& ids, int experts);
+
+}  // namespace millrace::gpu

@@ -1,0 +1,343 @@
+// The operators that carry a state from row to row of a sequence.
+#include <cmath>
+
+#include "kernels/gpu/fused.h"
+#include "kernels/gpu/operators.h"
+
+namespace millrace::gpu {
+namespace {
+
+constexpr int threads = 128;
+
+/// A graph::Run.
+struct Run {
+    Run(Kernel& k, const View& runs, U32 index)
+        : first(k.let("first", runs.word(index, 0))),
+          rows(k.let("rows", k.uniform(runs.word(index, 1)))),
+          slot(k.let("slot", runs.word(index, 2))),
+          fresh(k.let("fresh", runs.word(index, 3) == 0)) {}
+
+    U32 first;
+    U32 rows;
+    U32 slot;
+    Bool fresh;
+};
+
+/// The rows after the last run are padding, and get zeros. One more run than there are stands for them.
+struct Runs {
+    Runs(Draft& draft, const Tensor& runs, int rows)
+        : view(draft.read("runs", runs)), count(draft.argument(runs.rows)), rows(draft.argument(rows)) {}
+
+    /// Ends the workgroups of that extra run, which clear `width` columns from `first`.
+    void clear_padding(Kernel& k, U32 run, const View& output, U32 first, int width) const {
+        k.when(run == count.in(k), [&] {
+            Var<U32> end("end", 0);
+            k.loop("other", 0, count.in(k), 1, [&](U32 other) {
+                end = max(end, select(view.word(other, 1) == 0, 0, view.word(other, 0) + view.word(other, 1)));
+            });
+            k.loop("row", end, rows.in(k), 1, [&](U32 row) {
+                k.spread(width, [&](U32 i) {
+                    k.when(first + i < output.columns, [&] { output[row].store(first + i, 0.0F); });
+                });
+            });
+        });
+        k.leave_if(run == count.in(k));
+    }
+
+    View view;
+    Argument count;
+    Argument rows;
+};
+
+F32 softplus(F32 x) {
+    const F32 small = exp(-abs(x));
+    // 1 + small would lose the digits of a small one.
+    const F32 series = small * fma(small, fma(small, 1.0F / 3, -0.5F), 1.0F);
+    return max(x, 0.0F) + select(small < 0.02F, series, log(small + 1.0F));
+}
+
+/// Mamba-2's scan and the delta rule: each head has a matrix of state, which every row fades, adds a product with
+/// its key to, and multiplies by its query.
+struct Recurrence {
+    bool delta;
+    int heads;
+    int head;
+    int size;
+    int key_heads;
+    float epsilon;
+    View values;
+    View keys;
+    View queries;
+    View time;
+    View beta;
+    View constants;
+    View state;
+    View output;
+};
+
+/// A run of lanes holds one line of a state in registers for a whole run of rows.
+struct Shape {
+    int lanes;
+    int quads;  ///< of a lane
+    int lines;  ///< of a workgroup
+    int chunk;  ///< rows staged in workgroup memory at a time; 0 to read each straight from its tensors
+
+    int width() const { return 4 * lanes * quads; }
+};
+
+class Recur {
+public:
+    Recur(Kernel& k, const Recurrence& op, const Shape& shape, U32 head, U32 first_line)
+        : k_(k),
+          op_(op),
+          shape_(shape),
+          head_(head),
+          first_line_(first_line),
+          lane_(k.let("lane", k.thread() % shape.lanes)),
+          team_(k.let("team", k.thread() / shape.lanes)),
+          line_(k.let("line", min(first_line + team_, op.head - 1))) {}
+
+    void run(const Run& run) {
+        const Row stored = op_.state[run.slot].part(head_ * op_.head + line_, op_.size);
+        for (const F32& value : slice_of(stored)) state_.emplace_back("state", select(run.fresh, 0.0F, value));
+        if (shape_.chunk == 0) {
+            k_.loop("row", run.first, run.first + run.rows, 1,
+                    [&](U32 row) { advance(row, inputs(row), value(row, line_)); });
+        } else {
+            const Words staged = k_.shared("staged", shape_.chunk * staged_words());
+            k_.loop("chunk", run.first, run.first + run.rows, shape_.chunk, [&](U32 chunk) {
+                const U32 count = min(run.first + run.rows - chunk, shape_.chunk);
+                stage(staged, chunk, count);
+                k_.loop("i", 0, count, 1, [&](U32 i) { advance_from(staged, chunk + i, i); });
+                k_.barrier();
+            });
+        }
+        k_.when(first_line_ + team_ < op_.head, [&] {
+            for (int q = 0; q < shape_.quads; ++q) {
+                stored.store4(k_, quad(q), shape_.width() / 4,
+                              make_four([&](int i) { return state_[4 * q + i].get(); }));
+            }
+        });
+    }
+
+    static int staged_words(const Shape& shape) { return 2 * shape.width() + round_up(shape.lines + 2, 4); }
+
+private:
+    struct Inputs {
+        std::vector<F32> key;
+        std::vector<F32> query;
+        F32 fade;
+        F32 gain;
+    };
+
+    int staged_words() const { return staged_words(shape_); }
+    U32 quad(int q) const { return lane_ + q * shape_.lanes; }
+    F32 value(U32 row, U32 line) const { return op_.values[row].load(head_ * op_.head + line); }
+
+    std::vector<F32> slice_of(const Row& row) const {
+        std::vector<F32> values;
+        for (int q = 0; q < shape_.quads; ++q) values.append_range(row.load4(quad(q), shape_.width() / 4));
+        return values;
+    }
+
+    F32 dot(std::span<const F32> a, std::span<const F32> b) const {
+        auto sums = k_.vars<F32>("dot", 2, 0.0F);
+        for (size_t i = 0; i < a.size(); ++i) sums[i % 2] = fma(a[i], b[i], sums[i % 2]);
+        return k_.lane_sum(sums[0].get() + sums[1], shape_.lanes);
+    }
+
+    std::vector<F32> normalized(const std::vector<F32>& values, float length) const {
+        if (!op_.delta) return values;
+        const F32 scale = rsqrt(dot(values, values) + op_.epsilon) * length;
+        std::vector<F32> scaled;
+        scaled.reserve(values.size());
+        for (const F32& value : values) scaled.push_back(value * scale);
+        return scaled;
+    }
+
+    Inputs inputs(U32 row) const {
+        const U32 key_head = op_.delta ? head_ % op_.key_heads : head_ / (op_.heads / op_.key_heads);
+        const F32 time = softplus(op_.time[row].load(head_) + op_.constants[0].load(head_));
+        const std::vector<F32> key = slice_of(op_.keys[row].part(key_head, op_.size));
+        const std::vector<F32> query = slice_of(op_.queries[row].part(key_head, op_.size));
+        return {normalized(key, 1), normalized(query, 1 / std::sqrt(static_cast<float>(op_.size))),
+                exp(time * op_.constants[1].load(head_)), op_.delta ? sigmoid(op_.beta[row].load(head_)) : time};
+    }
+
+    /// Each run of lanes stages one row.
+    void stage(Words staged, U32 chunk, U32 count) {
+        const U32 row = chunk + min(team_, count - 1);
+        const Inputs own = inputs(row);
+        const U32 start = team_ * staged_words();
+        k_.when(team_ < count, [&] {
+            for (int q = 0; q < shape_.quads; ++q) {
+                const U32 at = team_ * (staged_words() / 4) + quad(q);
+                staged.store_quad(at, quad_of(make_four([&](int i) { return own.key[4 * q + i]; })));
+                staged.store_quad(at + shape_.width() / 4,
+                                  quad_of(make_four([&](int i) { return own.query[4 * q + i]; })));
+            }
+            k_.when(lane_ == 0, [&] {
+                staged.store(start + 2 * shape_.width(), own.fade);
+                staged.store(start + (2 * shape_.width() + 1), own.gain);
+            });
+            k_.loop("line", lane_, shape_.lines, shape_.lanes, [&](U32 line) {
+                staged.store(start + line + (2 * shape_.width() + 2),
+                             value(row, min(first_line_ + line, op_.head - 1)));
+            });
+        });
+        k_.barrier();
+    }
+
+    void advance_from(Words staged, U32 row, U32 index) {
+        const Row own(staged, index * staged_words(), index * (staged_words() / 4), staged_words(), true);
+        const int scalars = 2 * shape_.width();
+        advance(row,
+                {slice_of(own.part(0, shape_.width())), slice_of(own.part(1, shape_.width())), own.load(scalars),
+                 own.load(scalars + 1)},
+                own.load(team_ + (scalars + 2)));
+    }
+
+    std::vector<F32> state() const { return {state_.begin(), state_.end()}; }
+
+    void advance(U32 row, const Inputs& in, F32 value) {
+        const F32 news = in.gain * (op_.delta ? value - in.fade * dot(state(), in.key) : value);
+        for (size_t i = 0; i < state_.size(); ++i) state_[i] = fma(state_[i], in.fade, news * in.key[i]);
+        const F32 result = dot(state(), in.query);
+        k_.when(lane_ == 0 && first_line_ + team_ < op_.head, [&] {
+            op_.output[row].store(head_ * op_.head + line_,
+                                  op_.delta ? result : fma(op_.constants[2].load(head_), value, result));
+        });
+    }
+
+    Kernel& k_;
+    const Recurrence& op_;
+    const Shape& shape_;
+    U32 head_;
+    U32 first_line_;
+    U32 lane_;
+    U32 team_;
+    U32 line_;
+    std::vector<Var<F32>> state_;
+};
+
+void recur(Target& target, Draft& draft, const Recurrence& op, const Tensor& run_table, int rows) {
+    const Runs runs(draft, run_table, rows);
+    Shape shape{.lanes = std::min(power_above(divide_up(op.size, tunable("scan_span", 16))), 32)};
+    shape.quads = divide_up(op.size, 4 * shape.lanes);
+    shape.lines = threads / shape.lanes;
+    const int room = (target.capabilities.shared_bytes - Kernel::reduction_bytes) / 4 / Recur::staged_words(shape);
+    shape.chunk = rows > 2 * run_table.rows ? std::min(shape.lines, room) : 0;
+    draft.fix(op.heads, op.size, shape.chunk);
+    const double cells = 1.0 * op.heads * op.head * op.size;
+    draft.costs(8 * cells * run_table.rows, (op.delta ? 7 : 5) * cells * rows);
+    const int blocks = divide_up(op.head, shape.lines);
+    target.launches.push_back(draft.finish((run_table.rows + 1L) * op.heads * blocks, threads, [=](Kernel& k) {
+        const U32 index = k.let("run", k.group_id() / (op.heads * blocks));
+        const U32 head = k.let("head", k.group_id() / blocks % op.heads);
+        const U32 block = k.let("block", k.group_id() % blocks);
+        runs.clear_padding(k, index, op.output, select(block == 0, head * op.head, op.output.columns), op.head);
+        const Run run(k, runs.view, index);
+        k.leave_if(run.rows == 0);
+        Recur(k, op, shape, head, block * shape.lines).run(run);
+    }));
+}
+
+}  // namespace
+
+// A run's rows are shared out in chunks. The first chunk alone meets the state, so it also replaces it.
+void convolve(Target& target, const graph::Node& node) {
+    Draft draft("convolve");
+    const View x = draft.read("input", node.inputs[0]);
+    const View weight = draft.read("weight", node.inputs[1]);
+    const View bias = draft.read("bias", node.inputs[2]);
+    const View state = draft.update("state", node.inputs[3]);
+    const View y = draft.write("output", node.outputs[0]);
+    const int rows = node.inputs[0].rows;
+    const Runs runs(draft, node.inputs[4], rows);
+    const int past = weight.columns - 1;
+    const int chunk = std::max(past, 8);
+    const int blocks = divide_up(x.columns, threads);
+    const int chunk_count = std::min(divide_up(rows, chunk), divide_up(64, node.inputs[4].rows));
+    const Argument chunks = draft.argument(chunk_count);
+    target.launches.push_back(
+        draft.finish((1L * node.inputs[4].rows * chunk_count + 1) * blocks, threads, [=](Kernel& k) {
+            const U32 index = k.let("run", k.group_id() / blocks / chunks.in(k));
+            const U32 own_chunk = k.let("own_chunk", k.group_id() / blocks % chunks.in(k));
+            const U32 channel = k.let("channel", k.group_id() % blocks * threads + k.thread());
+            runs.clear_padding(k, index, y, k.group_id() % blocks * threads, threads);
+            const Run run(k, runs.view, index);
+            k.leave_if(channel >= x.columns || run.rows == 0);
+            std::vector<F32> taps;
+            for (int tap = 0; tap <= past; ++tap) taps.push_back(weight[channel].load(tap));
+            const F32 shift = bias ? bias[0].load(channel) : F32(0.0F);
+            // Counted from the oldest row of the state.
+            const auto history = [&](U32 at) {
+                Var<F32> value("value", 0.0F);
+                k.when(
+                    at >= past, [&] { value = x[run.first + at - past].load(channel); },
+                    [&] { value = select(run.fresh, 0.0F, state[run.slot].load(at * x.columns + channel)); });
+                return value.get();
+            };
+            k.loop("begin", own_chunk * chunk, run.rows, chunks.in(k)*chunk, [&](U32 begin) {
+                std::vector<Var<F32>> window;
+                for (int i = 0; i < past; ++i) window.emplace_back("window", history(begin + i));
+                k.loop("row", run.first + begin, run.first + min(begin + chunk, run.rows), 1, [&](U32 row) {
+                    const F32 now = x[row].load(channel);
+                    Var<F32> sum("sum", fma(now, taps[past], shift));
+                    for (int i = 0; i < past; ++i) {
+                        sum = fma(window[i], taps[i], sum);
+                        window[i] = i + 1 < past ? window[i + 1].get() : now;
+                    }
+                    y[row].store(channel, sum * sigmoid(sum));
+                });
+            });
+            k.when(own_chunk == 0, [&] {
+                std::vector<F32> kept;
+                for (int i = 0; i < past; ++i) kept.push_back(history(run.rows + i));
+                for (int i = 0; i < past; ++i) state[run.slot].store(channel + i * x.columns, kept[i]);
+            });
+        }));
+}
+
+void scan(Target& target, const graph::Node& node) {
+    const std::vector<Tensor>& in = node.inputs;
+    const int groups = node.as<graph::Scan>()->groups;
+    Draft draft("scan");
+    const Recurrence op{.delta = false,
+                        .heads = in[3].columns,
+                        .head = in[0].columns / in[3].columns,
+                        .size = in[1].columns / groups,
+                        .key_heads = groups,
+                        .values = draft.read("x", in[0]),
+                        .keys = draft.read("B", in[1]),
+                        .queries = draft.read("C", in[2]),
+                        .time = draft.read("dt", in[3]),
+                        .constants = draft.read("constants", in[4]),
+                        .state = draft.update("state", in[5]),
+                        .output = draft.write("output", node.outputs[0])};
+    recur(target, draft, op, in[6], in[0].rows);
+}
+
+void delta_rule(Target& target, const graph::Node& node) {
+    const std::vector<Tensor>& in = node.inputs;
+    const graph::DeltaRule rule = *node.as<graph::DeltaRule>();
+    Draft draft("delta_rule");
+    draft.fix(key_of(rule));
+    const Recurrence op{.delta = true,
+                        .heads = in[3].columns,
+                        .head = in[2].columns / in[3].columns,
+                        .size = in[0].columns / rule.key_heads,
+                        .key_heads = rule.key_heads,
+                        .epsilon = rule.epsilon,
+                        .values = draft.read("values", in[2]),
+                        .keys = draft.read("keys", in[1]),
+                        .queries = draft.read("queries", in[0]),
+                        .time = draft.read("alpha", in[3]),
+                        .beta = draft.read("beta", in[4]),
+                        .constants = draft.read("constants", in[5]),
+                        .state = draft.update("state", in[6]),
+                        .output = draft.write("output", node.outputs[0])};
+    recur(target, draft, op, in[7], in[2].rows);
+}
+
+}  // namespace millrace::gpu

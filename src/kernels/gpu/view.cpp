@@ -1,0 +1,44 @@
+#include "kernels/gpu/view.h"
+
+namespace millrace::gpu {
+
+Four floats_of(Quad quad) {
+    return make_four([&](int i) { return as_float(quad[i]); });
+}
+
+Quad quad_of(const Four& values) {
+    return make_quad(bits_of(values[0]), bits_of(values[1]), bits_of(values[2]), bits_of(values[3]));
+}
+
+void when_below(Kernel& k, U32 index, int limit, int reach, const Kernel::Body& body) {
+    reach <= limit ? body() : k.when(index < limit, body);
+}
+
+Row Row::part(U32 index, int count) const {
+    return {words_, start_ + index * count, start_quad_ + index * (count / 4), count, aligned_};
+}
+
+Four Row::load4(U32 quad, int reach) const {
+    const bool inside = reach * 4 <= width_;
+    if (!aligned_) {
+        return make_four([&](int i) {
+            const U32 column = quad * 4 + i;
+            return inside ? load(column) : select(column < width_, load(min(column, width_ - 1)), 0.0F);
+        });
+    }
+    const Four values = floats_of(words_.load_quad(start_quad_ + (inside ? quad : min(quad, width_ / 4 - 1))));
+    return inside ? values : make_four([&](int i) { return select(quad < width_ / 4, values[i], 0.0F); });
+}
+
+void Row::store4(Kernel& k, U32 quad, int reach, const Four& values) const {
+    if (aligned_) {
+        when_below(k, quad, width_ / 4, reach, [&] { words_.store_quad(start_quad_ + quad, quad_of(values)); });
+        return;
+    }
+    for (int i = 0; i < 4; ++i) {
+        const U32 column = quad * 4 + i;
+        when_below(k, column, width_, reach * 4, [&] { store(column, values[i]); });
+    }
+}
+
+}  // namespace millrace::gpu
