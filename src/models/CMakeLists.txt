@@ -1,0 +1,1 @@
+millrace_room(models USES graph formats)

@@ -1,0 +1,63 @@
+#include "models/attention.h"
+
+#include <cmath>
+
+#include "base/error.h"
+
+namespace millrace::models {
+
+AttentionSettings read_attention(const Layer& layer) {
+    const Keys& keys = layer.keys;
+    const int heads = keys.of_layer("attention.head_count", layer.index);
+    const int kv_heads = keys.of_layer("attention.head_count_kv", layer.index, heads);
+    require(heads > 0 && kv_heads > 0 && heads % kv_heads == 0, keys.full("attention.head_count"), " is ", heads,
+            ", which must be a positive multiple of the number of key heads, ", kv_heads);
+    const int key_head = keys.count("attention.key_length", layer.model.width / heads);
+    const int value_head = keys.count("attention.value_length", layer.model.width / heads);
+    for (const int head : {key_head, value_head})
+        require(head > 0 && head <= max_extent / heads, "the metadata implies ", heads, " heads of ", head,
+                " elements, which is not between 1 and ", max_extent, " in all");
+    return {.heads = heads, .cache = {kv_heads, key_head, value_head}, .scale = keys.real("attention.scale", 0)};
+}
+
+Projections project(const Layer& layer, const AttentionSettings& settings, const Tensor& x) {
+    const int queries = settings.query_columns();
+    const int keys = settings.key_columns();
+    const int values = settings.value_columns();
+    if (!layer.has("attn_qkv.weight"))
+        return {layer.linear("attn_q", x, queries), layer.linear("attn_k", x, keys), layer.linear("attn_v", x, values)};
+    const Tensor all = layer.linear("attn_qkv", x, queries + keys + values);
+    return {all.slice_columns(0, queries), all.slice_columns(queries, keys), all.slice_columns(queries + keys, values)};
+}
+
+Tensor attend(const Layer& layer, const AttentionSettings& settings, Projections projections,
+              std::optional<int> shared_from) {
+    const CacheShape& shape = settings.cache;
+    const auto prepare = [&](const char* norm, Tensor x) {
+        if (settings.head_norms) x = layer.rms_norm(norm, x, shape.key_head);
+        return settings.rotary ? rotate(layer, *settings.rotary, x, shape.key_head) : x;
+    };
+    const Cache cache = layer.step.cache(shared_from.value_or(layer.index), shape);
+    const Tensor queries = prepare("attn_q_norm", projections.queries);
+    if (!shared_from) {
+        cache_write(cache.keys, prepare("attn_k_norm", projections.keys), cache.places, cache.pages, shape.key_head);
+        cache_write(cache.values, projections.values, cache.places, cache.pages, shape.value_head);
+    }
+    const graph::Attention operation{
+        .heads = settings.heads,
+        .kv_heads = shape.kv_heads,
+        .key_head = shape.key_head,
+        .value_head = shape.value_head,
+        .scale = settings.scale != 0 ? settings.scale : 1 / std::sqrt(static_cast<float>(shape.key_head)),
+        .window = shape.window,
+        .softcap = settings.softcap,
+        .decoding = layer.step.decoding()};
+    return attention(queries, cache.keys, cache.values, cache.places, cache.pages, operation,
+                     layer.optional("attn_sinks.weight", settings.heads));
+}
+
+Tensor self_attention(const Layer& layer, const AttentionSettings& settings, const Tensor& x) {
+    return layer.linear("attn_output", attend(layer, settings, project(layer, settings, x)), layer.model.width);
+}
+
+}  // namespace millrace::models

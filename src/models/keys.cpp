@@ -1,0 +1,98 @@
+#include "models/keys.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+
+namespace millrace::models {
+namespace {
+
+/// A key that changes the mathematics unless it holds 0 or `neutral`.
+struct Consequential {
+    const char* key;
+    float neutral = 0;
+};
+
+constexpr Consequential consequential[] = {
+    {"altup.num_inputs"},
+    {"attention.clamp_kqv"},
+    {"attention.kv_lora_rank"},
+    {"attention.max_alibi_bias"},
+    {"attention.output_scale", 1},
+    {"attention.q_lora_rank"},
+    {"attention.scale"},
+    {"attention.shared_kv_layers"},
+    {"attention.sliding_window"},
+    {"attention.temperature_scale"},
+    {"attention.value_scale", 1},
+    {"attn_logit_softcapping"},
+    {"dense_2_feat_out"},
+    {"embedding_length_per_layer_input"},
+    {"embedding_scale", 1},
+    {"expert_count"},
+    {"expert_gating_func", 1},
+    {"expert_group_count", 1},
+    {"expert_shared_feed_forward_length"},
+    {"expert_weights_scale", 1},
+    {"final_logit_softcapping"},
+    {"leading_dense_block_count"},
+    {"logit_scale", 1},
+    {"moe_every_n_layers"},
+    {"nextn_predict_layers"},
+    {"residual_scale", 1},
+    {"rope.scaling.alpha", 1},
+    {"rope.scaling.yarn_log_multiplier"},
+    {"router_logit_softcapping"},
+    {"swiglu_clamp_exp"},
+};
+
+}  // namespace
+
+Keys::Keys(const Gguf& file) : metadata_(&file.metadata()), prefix_(cat(file.architecture(), ".")) {}
+
+std::string Keys::full(std::string_view key) const {
+    if (!asked_.contains(key)) asked_.emplace(key);
+    return cat(prefix_, key);
+}
+
+bool Keys::has(std::string_view key) const { return metadata_->has(cat(prefix_, key)); }
+
+int Keys::count(std::string_view key) const { return metadata_->integer_in(full(key), 1, max_extent); }
+
+int Keys::count(std::string_view key, int fallback) const {
+    return metadata_->integer_in(full(key), 0, max_extent, fallback);
+}
+
+int Keys::of_layer(std::string_view key, int layer) const {
+    const std::string name = full(key);
+    const std::vector<int64_t> values = metadata_->integers(name);
+    const size_t index = metadata_->value(name).is_array ? layer : 0;
+    require(index < values.size(), name, " lists ", values.size(), " layers, but the model has more");
+    require(values[index] >= 0 && values[index] <= max_extent, name, " is ", values[index], ", not between 0 and ",
+            max_extent);
+    return static_cast<int>(values[index]);
+}
+
+int Keys::of_layer(std::string_view key, int layer, int fallback) const {
+    return has(key) ? of_layer(key, layer) : fallback;
+}
+
+float Keys::real(std::string_view key) const { return metadata_->real(full(key)); }
+float Keys::real(std::string_view key, float fallback) const { return metadata_->real(full(key), fallback); }
+bool Keys::flag(std::string_view key, bool fallback) const { return metadata_->flag(full(key), fallback); }
+
+std::string_view Keys::text(std::string_view key, std::string_view fallback) const {
+    return metadata_->text(full(key), fallback);
+}
+
+void Keys::refuse_ignored() const {
+    for (const Consequential& entry : consequential) {
+        if (!has(entry.key) || asked_.contains(entry.key)) continue;
+        const std::string name = prefix_ + entry.key;
+        const auto neutral = [&](float value) { return value == 0 || value == entry.neutral; };
+        require(std::ranges::all_of(metadata_->reals(name), neutral), name, " is ", metadata_->describe(name),
+                ", which changes the model's mathematics in a way that is not supported for this architecture");
+    }
+}
+
+}  // namespace millrace::models

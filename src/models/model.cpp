@@ -1,0 +1,72 @@
+#include "models/model.h"
+
+#include <utility>
+
+#include "base/error.h"
+#include "models/network.h"
+
+namespace millrace::models {
+namespace {
+
+constexpr int max_layers = 1024;
+constexpr int max_trained_context = 1 << 30;
+
+const Architecture& architecture_of(const Gguf& file) {
+    std::string supported;
+    for (const Architecture& architecture : architectures()) {
+        if (architecture.name == file.architecture()) return architecture;
+        supported += cat(supported.empty() ? "" : ", ", architecture.name);
+    }
+    fail(file.path(), " has the architecture '", printable(file.architecture()),
+         "', which is not supported; these are: ", supported);
+}
+
+int layers_of(const Gguf& file, const Keys& keys) {
+    const int blocks = file.metadata().integer_in(keys.full("block_count"), 1, max_layers);
+    return blocks - file.metadata().integer_in(keys.full("nextn_predict_layers"), 0, blocks - 1, 0);
+}
+
+int vocabulary_of(const Gguf& file) {
+    const int64_t rows = file.tensor("token_embd.weight").extents[1];
+    require(rows <= max_extent, "token_embd.weight has ", rows, " rows, past the limit of ", max_extent);
+    return static_cast<int>(rows);
+}
+
+Pooling pooling_of(const Keys& keys) {
+    const int pooling = keys.count("pooling_type", 0);
+    require(pooling <= static_cast<int>(Pooling::Last), keys.full("pooling_type"), " is ", pooling,
+            ": models that rank or classify are not supported");
+    return static_cast<Pooling>(pooling);
+}
+
+}  // namespace
+
+Model::Model(Gguf opened)
+    : file(std::move(opened)),
+      architecture(architecture_of(file)),
+      keys(file),
+      layers(layers_of(file, keys)),
+      width(keys.count("embedding_length")),
+      vocabulary(vocabulary_of(file)),
+      trained_context(file.metadata().integer_in(keys.full("context_length"), 1, max_trained_context)),
+      causal(keys.flag("attention.causal", architecture.head != nullptr)),
+      pooling(pooling_of(keys)) {}
+
+Tensor Model::hidden(Step& step) const {
+    const Tensor hidden = architecture.body(Network(*this, step));
+    // These two concern only the logits.
+    keys.full("logit_scale");
+    keys.full("final_logit_softcapping");
+    keys.refuse_ignored();
+    return hidden;
+}
+
+Tensor Model::logits(Step& step) const {
+    require(architecture.head != nullptr && causal, file.path(), " is an encoder, which gives no logits");
+    const Network network(*this, step);
+    const Tensor logits = architecture.head(network, architecture.body(network));
+    keys.refuse_ignored();
+    return logits;
+}
+
+}  // namespace millrace::models

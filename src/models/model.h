@@ -1,0 +1,50 @@
+#pragma once
+
+#include <span>
+#include <string_view>
+
+#include "models/keys.h"
+#include "models/step.h"
+
+namespace millrace::models {
+
+class Network;
+
+/// How a text's rows become one embedding, numbered as GGUF numbers them. A model with none generates text.
+enum class Pooling { None, Mean, First, Last };
+
+struct Architecture {
+    std::string_view name;  ///< as in general.architecture
+    /// From the tokens to the final hidden state of the wanted rows.
+    Tensor (*body)(const Network& network);
+    /// From that to the logits. Null for an encoder, whose rows all attend to each other.
+    Tensor (*head)(const Network& network, const Tensor& hidden);
+};
+
+/// A model file as the engine sees it. It holds nothing of any device. One thread builds its graphs at a time.
+class Model {
+public:
+    /// Refuses an unknown architecture, with the list of those supported.
+    explicit Model(Gguf opened);
+    Model(const Model&) = delete;
+    Model& operator=(const Model&) = delete;
+
+    /// The first call finds whatever is missing, misshapen or unsupported in the file.
+    Tensor hidden(Step& step) const;
+    Tensor logits(Step& step) const;
+
+    const Gguf file;
+    const Architecture& architecture;
+    const Keys keys;
+    const int layers;  ///< that run: without those that only predict further tokens
+    const int width;
+    const int vocabulary;
+    const int trained_context;
+    const bool causal;
+    const Pooling pooling;
+};
+
+/// The table in architectures.cpp.
+std::span<const Architecture> architectures();
+
+}  // namespace millrace::models

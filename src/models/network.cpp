@@ -1,0 +1,96 @@
+#include "models/network.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/error.h"
+#include "quant/codes.h"
+
+namespace millrace::models {
+namespace {
+
+Extents without_ones(Extents extents) {
+    std::ranges::stable_partition(extents, [](int64_t extent) { return extent != 1; });
+    return extents;
+}
+
+float epsilon(const Keys& keys, std::string_view key) {
+    const float value = keys.real(key);
+    require(value >= 0, keys.full(key), " is ", value, ", but cannot be negative");
+    return value;
+}
+
+}  // namespace
+
+Scope::Scope(const Model& model, Step& step, std::string prefix)
+    : model(model), keys(model.keys), step(step), prefix_(std::move(prefix)) {}
+
+std::string Scope::full(std::string_view name) const { return cat(prefix_, name); }
+
+bool Scope::has(std::string_view name) const { return model.file.find(full(name)) != nullptr; }
+
+Tensor Scope::matrix(std::string_view name, int columns, int rows, int experts) const {
+    return step.packed(model.file.tensor(full(name), {columns, rows, experts}));
+}
+
+const GgufTensor& Scope::plain_tensor(std::string_view name, int columns, int rows) const {
+    const GgufTensor& tensor = model.file.tensor(full(name));
+    if (without_ones(tensor.extents) == without_ones({columns, rows, 1, 1})) return tensor;
+    return model.file.tensor(full(name), {columns, rows});
+}
+
+std::vector<float> Scope::values(std::string_view name, int columns, int rows) const {
+    const GgufTensor& tensor = plain_tensor(name, columns, rows);
+    std::vector<float> values(tensor.elements());
+    quant::dequantize(tensor.type, tensor.data.data(), tensor.elements(), values.data());
+    return values;
+}
+
+Tensor Scope::plain(std::string_view name, int columns, int rows) const {
+    return step.constant(plain_tensor(name, columns, rows).name, Type::F32, rows, columns,
+                         [&] { return values(name, columns, rows); });
+}
+
+Tensor Scope::optional(std::string_view name, int columns, int rows) const {
+    return has(name) ? plain(name, columns, rows) : Tensor{};
+}
+
+Tensor Scope::linear(std::string_view name, const Tensor& x, int outputs) const {
+    const Tensor product = matmul(matrix(cat(name, ".weight"), x.columns, outputs), x);
+    return product + optional(cat(name, ".bias"), outputs);
+}
+
+Tensor Scope::rms_norm(std::string_view name, const Tensor& x, int width) const {
+    const int columns = width > 0 ? width : x.columns;
+    const Tensor weight = plain(cat(name, ".weight"), columns);
+    const Tensor bias = optional(cat(name, ".bias"), columns);
+    const graph::Norm norm{.width = columns, .epsilon = epsilon(keys, "attention.layer_norm_rms_epsilon")};
+    return x.graph->add(norm, {x, weight, bias}).front();
+}
+
+Tensor Scope::layer_norm(std::string_view name, const Tensor& x) const {
+    const Tensor weight = plain(cat(name, ".weight"), x.columns);
+    const Tensor bias = optional(cat(name, ".bias"), x.columns);
+    return graph::layer_norm(x, weight, bias, epsilon(keys, "attention.layer_norm_epsilon"));
+}
+
+Layer::Layer(const Model& model, Step& step, int index) : Scope(model, step, cat("blk.", index, ".")), index(index) {}
+
+Tensor Layer::narrow(const Tensor& x) const { return index == model.layers - 1 ? step.wanted_rows(x) : x; }
+
+Tensor Network::embed() const {
+    step.enter(Step::Part::Input);
+    return step.look_up(matrix("token_embd.weight", model.width, model.vocabulary));
+}
+
+Layer Network::layer(int index) const {
+    step.enter(Step::Part::Layer, index);
+    return {model, step, index};
+}
+
+const Scope& Network::output() const {
+    step.enter(Step::Part::Output);
+    return *this;
+}
+
+}  // namespace millrace::models

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "models/model.h"
+
+namespace millrace::models {
+
+/// The tensors whose names share a prefix, such as "blk.3.". Each is checked against the shape that is asked for.
+class Scope {
+public:
+    Scope(const Model& model, Step& step, std::string prefix);
+
+    // These take a name with its ending: "attn_q.weight".
+
+    bool has(std::string_view name) const;
+    /// Packed, for a product or a look-up.
+    Tensor matrix(std::string_view name, int columns, int rows, int experts = 1) const;
+    /// F32 [rows, columns], from a tensor of any type. Extents of 1 may stand anywhere in the file's shape.
+    Tensor plain(std::string_view name, int columns, int rows = 1) const;
+    /// Absent if the file has no such tensor.
+    Tensor optional(std::string_view name, int columns, int rows = 1) const;
+    /// On the host, for Step::constant.
+    std::vector<float> values(std::string_view name, int columns, int rows = 1) const;
+    std::string full(std::string_view name) const;
+
+    // These take a name without one, and use its ".bias" too if the file has it.
+
+    Tensor linear(std::string_view name, const Tensor& x, int outputs) const;
+    /// Over each `width` columns, by default the whole row, with the model's epsilon.
+    Tensor rms_norm(std::string_view name, const Tensor& x, int width = 0) const;
+    Tensor layer_norm(std::string_view name, const Tensor& x) const;
+
+    const Model& model;
+    const Keys& keys;
+    Step& step;
+
+private:
+    const GgufTensor& plain_tensor(std::string_view name, int columns, int rows) const;
+
+    std::string prefix_;
+};
+
+class Layer : public Scope {
+public:
+    Layer(const Model& model, Step& step, int index);
+
+    /// `x` itself but in the last layer, where only the wanted rows go on. Call it once rows have been mixed.
+    Tensor narrow(const Tensor& x) const;
+
+    const int index;
+};
+
+/// What an architecture is handed: the tensors outside the layers, and the layers.
+class Network : public Scope {
+public:
+    Network(const Model& model, Step& step) : Scope(model, step, "") {}
+
+    /// The tokens' embeddings.
+    Tensor embed() const;
+    /// Each of these moves the work that follows to the device of that part.
+    Layer layer(int index) const;
+    const Scope& output() const;
+};
+
+}  // namespace millrace::models

@@ -1,0 +1,35 @@
+#pragma once
+
+#include "models/network.h"
+
+namespace millrace::models {
+
+/// Rotary position embedding, with its scaling for long contexts.
+struct Rotary {
+    enum class Pairs { Adjacent, Halves };
+
+    /// Stretches positions by `factor`: all frequencies alike, or with YaRN only the slow ones.
+    struct Scaling {
+        float factor = 1;
+        bool yarn = false;
+        int original_context = 0;
+        float fast_turns = 32;
+        float slow_turns = 1;
+        float magnitude = 1;
+    };
+
+    Pairs pairs = Pairs::Halves;
+    int columns = 0;  ///< of each head that turn; 0 for all
+    float base = 10000;
+    Scaling scaling;
+    /// Whether rope_freqs.weight, if the file has it, divides the frequencies.
+    bool file_factors = true;
+};
+
+/// From the rope.* keys. Refuses a kind of scaling that is not supported.
+Rotary read_rotary(const Model& model, Rotary::Pairs pairs);
+
+/// Turns each `head` columns of `x` by its row's position.
+Tensor rotate(const Scope& scope, const Rotary& rotary, const Tensor& x, int head);
+
+}  // namespace millrace::models

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "formats/gguf.h"
+#include "graph/ops.h"
+
+namespace millrace::models {
+
+using graph::Tensor;
+
+struct CacheShape {
+    int kv_heads = 0;
+    int key_head = 0;
+    int value_head = 0;
+    int window = 0;  ///< 0: the whole context
+};
+
+/// One layer's attention cache, with the operands that say where this step's rows are in it.
+struct Cache {
+    Tensor keys;
+    Tensor values;
+    Tensor places;
+    Tensor pages;
+};
+
+/// The engine's side of a graph that is being built. An architecture asks for a weight, a cache or a state where it
+/// uses it, and the engine makes it at the first request, on the device of the part that was entered last. So what a
+/// model needs is known by building its graph, and every graph of a model must ask for the same things.
+class Step {
+public:
+    enum class Part { Input, Layer, Experts, Output };
+
+    virtual ~Step() = default;
+
+    virtual void enter(Part part, int layer = 0) = 0;
+
+    /// The weight of a product, or a table. A third extent counts experts.
+    virtual Tensor packed(const GgufTensor& tensor) = 0;
+    /// `compute` runs only if the device does not have `name` yet. For I32, the floats carry the integers' bits.
+    virtual Tensor constant(const std::string& name, Type type, int rows, int columns,
+                            const std::function<std::vector<float>()>& compute) = 0;
+
+    /// Layers that name the same `layer` share a cache.
+    virtual Cache cache(int layer, const CacheShape& shape) = 0;
+    /// F32 [slots, size].
+    virtual Tensor state(const std::string& name, int size) = 0;
+
+    /// The row of `table` for each of the step's tokens.
+    virtual Tensor look_up(const Tensor& table) = 0;
+    /// As graph/node.h describes them. The first column of `places` serves as ids into a table of positions.
+    virtual Tensor places() = 0;
+    virtual Tensor runs() = 0;
+    /// Whether each run is one row.
+    virtual bool decoding() const = 0;
+
+    /// Those rows of `x` whose results are wanted. What follows it may not mix rows.
+    virtual Tensor wanted_rows(const Tensor& x) = 0;
+};
+
+}  // namespace millrace::models
