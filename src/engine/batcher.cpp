@@ -1,0 +1,258 @@
+#include "engine/batcher.h"
+
+#include <algorithm>
+
+#include "text/tokenizer.h"
+
+namespace millrace::engine {
+namespace {
+
+/// Tokens that the job has and the model has not been fed.
+int unfed(const Job& job) { return job.length() - job.sequence->length(); }
+
+/// Whether the job's next row is a token of its reply: the last one taken in, or one that is still in flight.
+bool decodes(const Job& job) {
+    return job.continues() && (job.in_flight > 0 || (job.generated() > 0 && unfed(job) == 1));
+}
+
+/// Where to keep the state of a model that cannot be rewound, last first. The end of the last message serves a next
+/// turn and the same prompt again; the end of the one before serves an edited message and a shared system prompt.
+std::vector<int> checkpoint_positions(std::span<const Token> prompt, const Tokenizer& tokenizer) {
+    constexpr int longest_reply_opening = 32;
+    constexpr int retokenized_tail = 4;
+    constexpr int edited_tail = 128;
+    const auto message_end_before = [&](int end) {
+        for (end--; end > 0 && !tokenizer.ends_generation(prompt[end - 1]);) end--;
+        return end;
+    };
+    const int length = static_cast<int>(prompt.size());
+    int late = message_end_before(length);
+    if (late <= 0 || length - late > longest_reply_opening) late = length - retokenized_tail;
+    const int earlier_end = message_end_before(late);
+    std::vector<int> positions{late, earlier_end > 0 ? earlier_end : late - edited_tail};
+    std::erase_if(positions, [](int position) { return position <= 0; });
+    return positions;
+}
+
+}  // namespace
+
+Batcher::Batcher(Runner& runner, const Tokenizer& tokenizer, std::deque<Waiting>& queue, Metrics& metrics)
+    : runner_(runner), tokenizer_(tokenizer), queue_(queue), metrics_(metrics), sequences_(runner.workspace()) {
+    count_cells();
+}
+
+void Batcher::step() {
+    const auto holds_back = [](const auto& job) { return job->needs_each_token() && decodes(*job); };
+    if (pending_.flight && (pending_.flight->finished() || std::ranges::any_of(running_, holds_back))) collect();
+    drop_closed();
+    admit();
+    make_room();
+
+    Step next = compose();
+    if (!next.batch.empty()) {
+        // Compiling a new shape takes long, and tokens that are nearly there should not wait for it.
+        if (!runner_.is_prepared(next.batch)) collect();
+        metrics_.steps++;
+        metrics_.steps_ahead += pending_.flight ? 1 : 0;
+        next.flight = runner_.submit(next.batch);
+        for (int run = 0; run < std::ssize(next.members); run++)
+            next.members[run].job->last_output = next.flight->output(run);
+    }
+    collect();
+    pending_ = std::move(next);
+    if (!runner_.queues_ahead()) collect();
+    count_cells();
+}
+
+void Batcher::fail_all(const std::exception_ptr& cause) {
+    for (const auto& job : running_) job->exchange->fail(cause);
+    for (const auto& job : preempted_)
+        if (job->generated() > 0) job->exchange->fail(cause);
+    // One that only found no room has lost nothing, so it waits again.
+    for (; !preempted_.empty(); preempted_.pop_back()) {
+        const Job& job = *preempted_.back();
+        if (!queue_.empty() && queue_.front().exchange == job.exchange) queue_.pop_front();
+        queue_.push_front({job.exchange, job.index});
+    }
+}
+
+void Batcher::drop_closed() {
+    const auto is_closed = [](const auto& job) { return !job->exchange->is_open(); };
+    for (const auto& job : std::vector(running_))
+        if (is_closed(job)) retire(job, true);
+    if (std::erase_if(preempted_, is_closed) > 0) full_ = false;
+    std::erase_if(queue_, [](const Waiting& waiting) { return !waiting.exchange->is_open(); });
+}
+
+void Batcher::admit() {
+    const Capacity& capacity = runner_.capacity();
+    while (!full_ && std::ssize(running_) < capacity.sequences) {
+        // A job that could get no rows yet is better off waiting: by then more of its prompt may be in the cache.
+        int rows = 0;
+        for (const auto& job : running_) rows += std::max(unfed(*job), capacity.samples ? 1 : 0);
+        if (rows >= capacity.rows) return;
+        if (preempted_.empty()) {
+            const std::shared_ptr<Job> job = next_job();
+            if (!job) return;
+            preempted_.push_back(job);
+        }
+        full_ = !start(preempted_.front());
+        if (!full_) preempted_.pop_front();
+    }
+}
+
+std::shared_ptr<Job> Batcher::next_job() {
+    if (queue_.empty()) return nullptr;
+    const auto [exchange, index] = queue_.front();
+    const auto reads_same_prompt = [&](const auto& job) {
+        return job->exchange == exchange && job->index == index - 1 && job->generated() == 0 && unfed(*job) > 0;
+    };
+    if (index % exchange->request.choices != 0 && std::ranges::any_of(running_, reads_same_prompt)) return nullptr;
+    if (++queue_.front().next_reply == exchange->replies) queue_.pop_front();
+
+    const Capacity& capacity = runner_.capacity();
+    try {
+        if (!capacity.samples) return make_embedding(exchange, index, capacity.pooling, runner_.model().width);
+        return make_generation(exchange, index, tokenizer_, runner_.model().vocabulary, capacity.sequence_limit);
+    } catch (const std::exception&) {
+        exchange->fail(std::current_exception());
+        return nullptr;
+    }
+}
+
+bool Batcher::start(const std::shared_ptr<Job>& job) {
+    const Capacity& capacity = runner_.capacity();
+    const bool is_new = job->generated() == 0;
+    // The last token is always computed, for its logits.
+    job->sequence = sequences_.start(job->tokens, job->exchange->request.reuse || !is_new ? job->length() - 1 : 0);
+    if (job->sequence == nullptr) return false;
+    running_.push_back(job);
+    job->checkpoints.clear();
+    if (!is_new) return true;
+
+    job->cached_length = job->sequence->length();
+    metrics_.prompt_tokens += job->prompt_length;
+    metrics_.cached_tokens += job->cached_length;
+    if (capacity.stateful() && capacity.slots > capacity.sequences) {
+        job->checkpoints = checkpoint_positions(job->tokens, tokenizer_);
+        std::erase_if(job->checkpoints, [&](int position) { return position < job->cached_length; });
+    }
+    return true;
+}
+
+/// Takes the checkpoints that are due, and gives each job room for its next row. If the cache is full, the youngest job
+/// gives up its pages, and later goes on from where it was.
+void Batcher::make_room() {
+    for (const auto& job : running_) {
+        if (job->checkpoints.empty() || job->checkpoints.back() != job->sequence->length()) continue;
+        sequences_.checkpoint(*job->sequence);
+        job->checkpoints.pop_back();
+    }
+    const auto has_room = [&](const auto& job) {
+        return (unfed(*job) <= 0 && !decodes(*job)) || sequences_.reserve(*job->sequence, job->sequence->length() + 1);
+    };
+    while (!std::ranges::all_of(running_, has_room)) {
+        if (pending_.flight) {
+            collect();
+            continue;
+        }
+        const std::shared_ptr<Job> youngest = running_.back();
+        retire(youngest, true);
+        preempted_.push_front(youngest);
+        full_ = !running_.empty();
+        metrics_.preemptions++;
+    }
+}
+
+Batcher::Step Batcher::compose() {
+    Step step;
+    const std::vector<std::shared_ptr<Job>> jobs = running_;
+    std::vector<std::shared_ptr<Job>> reading;
+    int depth = 0;
+    for (const auto& job : jobs) {
+        if (decodes(*job)) {
+            const Token token = job->in_flight > 0 ? earlier_token(job->last_output) : job->tokens.back();
+            add(step, job, {&token, 1});
+        } else if (unfed(*job) > 0) {
+            reading.push_back(job);
+            depth = std::max(depth, job->sequence->length());
+        }
+    }
+    for (const auto& job : reading) add_prompt(step, job, runner_.rows_at(depth));
+    return step;
+}
+
+void Batcher::add_prompt(Step& step, const std::shared_ptr<Job>& job, int row_limit) {
+    const Capacity& capacity = runner_.capacity();
+    const int position = job->sequence->length();
+    int rows = std::min(unfed(*job), row_limit - step.rows);
+    if (!job->checkpoints.empty()) rows = std::min(rows, job->checkpoints.back() - position);
+    if (!capacity.samples && capacity.causal) rows = std::min(rows, capacity.outputs - step.rows);
+    // An encoder's rows all attend to each other, so its text cannot be cut.
+    if (rows <= 0 || (!capacity.causal && rows < unfed(*job))) return;
+    add(step, job, std::span(job->tokens).subspan(position, rows));
+}
+
+void Batcher::add(Step& step, const std::shared_ptr<Job>& job, std::span<const Token> tokens) {
+    Run run = sequences_.append(*job->sequence, tokens);
+    const bool completes = run.end() >= job->length();
+    try {
+        job->describe(run, completes);
+    } catch (const std::exception&) {
+        job->exchange->fail(std::current_exception());
+        retire(job, false);
+        return;
+    }
+    job->in_flight += completes ? 1 : 0;
+    step.rows += run.rows();
+    step.batch.push_back(std::move(run));
+    step.members.push_back({job, completes});
+}
+
+void Batcher::collect() {
+    const Step step = std::exchange(pending_, {});
+    if (!step.flight) return;
+    step.flight->wait();
+    const bool samples = runner_.capacity().samples;
+    for (int run = 0; run < std::ssize(step.members); run++) {
+        const auto& [job, completes] = step.members[run];
+        if (job->sequence == nullptr) continue;
+        Result result{.values = step.flight->values(run), .completes = completes};
+        job->in_flight -= completes ? 1 : 0;
+        if (completes && samples) {
+            result.token = step.flight->token(run);
+            metrics_.generated_tokens++;
+            // A step that was queued ahead is feeding this token, even if it ends the reply. The sequence says so, and
+            // its state is then as good a prefix as any.
+            if (unfed(*job) < 0) job->sequence->tokens[job->length()] = result.token;
+        }
+        try {
+            if (job->take(result)) retire(job, samples);
+        } catch (const std::exception&) {
+            job->exchange->fail(std::current_exception());
+            retire(job, false);
+            // What made its values wrong may be in its checkpoints too.
+            sequences_.forget_idle();
+        }
+    }
+}
+
+void Batcher::retire(const std::shared_ptr<Job>& job, bool keep) {
+    Sequence& sequence = *std::exchange(job->sequence, nullptr);
+    if (!keep) sequences_.roll_back(sequence, 0);
+    sequences_.release(sequence);
+    std::erase(running_, job);
+    full_ = false;
+}
+
+void Batcher::count_cells() {
+    const int pages = runner_.capacity().pages;
+    const int running = sequences_.running_pages();
+    metrics_.running = static_cast<int>(running_.size());
+    metrics_.waiting = static_cast<int>(queue_.size() + preempted_.size());
+    metrics_.total_cells = int64_t{pages} * graph::page_cells;
+    metrics_.used_cells = int64_t{running} * graph::page_cells;
+    metrics_.kept_cells = int64_t{pages - running - sequences_.free_pages()} * graph::page_cells;
+}
+
+}  // namespace millrace::engine

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <vector>
+
+#include "engine/job.h"
+#include "engine/runner.h"
+#include "engine/scheduler.h"
+#include "engine/sequences.h"
+
+namespace millrace::engine {
+
+/// A request with replies that have not started.
+struct Waiting {
+    std::shared_ptr<Exchange> exchange;
+    int next_reply = 0;
+};
+
+/// Continuous batching: jobs join and leave at any step, oldest first. It knows nothing of threads.
+class Batcher {
+public:
+    /// It takes requests from the front of `queue`, and counts in `metrics`.
+    Batcher(Runner& runner, const Tokenizer& tokenizer, std::deque<Waiting>& queue, Metrics& metrics);
+
+    /// Submits a step, and takes in the results of the one before. After an exception only `fail_all` is of use.
+    void step();
+    /// Whether a job has started and not ended, or a step is in flight.
+    bool busy() const { return !running_.empty() || !preempted_.empty() || pending_.flight != nullptr; }
+    /// Of the jobs that have started.
+    void fail_all(const std::exception_ptr& cause);
+
+private:
+    /// A batch, with the job of each run.
+    struct Step {
+        struct Member {
+            std::shared_ptr<Job> job;
+            bool completes = false;
+        };
+
+        Batch batch;
+        std::vector<Member> members;
+        std::unique_ptr<Flight> flight;
+        int rows = 0;
+    };
+
+    void drop_closed();
+    void admit();
+    std::shared_ptr<Job> next_job();
+    bool start(const std::shared_ptr<Job>& job);
+    void make_room();
+    Step compose();
+    void add_prompt(Step& step, const std::shared_ptr<Job>& job, int row_limit);
+    void add(Step& step, const std::shared_ptr<Job>& job, std::span<const Token> tokens);
+    void collect();
+    void retire(const std::shared_ptr<Job>& job, bool keep);
+    void count_cells();
+
+    Runner& runner_;
+    const Tokenizer& tokenizer_;
+    std::deque<Waiting>& queue_;
+    Metrics& metrics_;
+    Sequences sequences_;
+    std::vector<std::shared_ptr<Job>> running_;
+    /// Jobs that found no room, or gave theirs up. They go before the queue.
+    std::deque<std::shared_ptr<Job>> preempted_;
+    /// The first of those need not try again until a job has left.
+    bool full_ = false;
+    Step pending_;
+};
+
+}  // namespace millrace::engine

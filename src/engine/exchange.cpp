@@ -1,0 +1,74 @@
+#include "engine/exchange.h"
+
+#include <chrono>
+
+#include "engine/scheduler.h"
+
+namespace millrace::engine {
+
+Exchange::Exchange(Request checked)
+    : request(std::move(checked)), replies(static_cast<int>(request.prompts.size()) * request.choices) {}
+
+void Exchange::push(Update update) {
+    {
+        const std::scoped_lock lock(mutex_);
+        if (!is_open()) return;
+        if (update.finish != Finish::None && ++finished_ == replies) state_ = State::Complete;
+        updates_.push_back(std::move(update));
+    }
+    changed_.notify_all();
+}
+
+void Exchange::close(State state, std::exception_ptr cause) {
+    {
+        const std::scoped_lock lock(mutex_);
+        if (!is_open()) return;
+        state_ = state;
+        failure_ = std::move(cause);
+    }
+    changed_.notify_all();
+}
+
+void Exchange::fail(std::exception_ptr cause) { close(State::Failed, std::move(cause)); }
+void Exchange::cancel() { close(State::Cancelled, nullptr); }
+
+std::optional<Update> Exchange::take(double seconds) {
+    std::unique_lock lock(mutex_);
+    const auto has_news = [this] { return !updates_.empty() || !is_open(); };
+    if (seconds < 0)
+        changed_.wait(lock, has_news);
+    else
+        changed_.wait_for(lock, std::chrono::duration<double>(seconds), has_news);
+    if (updates_.empty()) {
+        if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
+        return std::nullopt;
+    }
+    Update update = std::move(updates_.front());
+    updates_.pop_front();
+    return update;
+}
+
+bool Exchange::done() const {
+    const std::scoped_lock lock(mutex_);
+    return !is_open() && updates_.empty() && !failure_;
+}
+
+Reply::Reply(std::shared_ptr<Exchange> exchange) : exchange_(std::move(exchange)) {}
+
+Reply::~Reply() {
+    if (exchange_) cancel();
+}
+
+std::optional<Update> Reply::next(double seconds) { return exchange_->take(seconds); }
+bool Reply::done() const { return exchange_->done(); }
+void Reply::cancel() { exchange_->cancel(); }
+
+void Reply::for_each(const std::function<bool(const Update&)>& callback) {
+    while (const std::optional<Update> update = next()) {
+        if (callback(*update)) continue;
+        cancel();
+        return;
+    }
+}
+
+}  // namespace millrace::engine

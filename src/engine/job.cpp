@@ -1,0 +1,18 @@
+#include "engine/job.h"
+
+namespace millrace::engine {
+
+Job::Job(std::shared_ptr<Exchange> exchange, int index)
+    : exchange(std::move(exchange)),
+      index(index),
+      tokens(this->exchange->request.prompts[index / this->exchange->request.choices]),
+      prompt_length(length()) {}
+
+Update Job::update() const {
+    return {.index = index,
+            .prompt_tokens = prompt_length,
+            .cached_tokens = cached_length,
+            .generated_tokens = generated()};
+}
+
+}  // namespace millrace::engine

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <vector>
+
+#include "device/device.h"
+#include "models/model.h"
+
+namespace millrace::engine {
+
+/// Where each part of a model runs. The embeddings go with the first layer, and the output head with the last.
+struct Placement {
+    std::vector<Device*> layers;
+    std::vector<Device*> experts;  ///< for each layer
+    /// A GPU that takes a long prompt's products from the CPU, or null.
+    Device* stream_through = nullptr;
+
+    Device& input() const { return *layers.front(); }
+    Device& output() const { return *layers.back(); }
+    /// Each device once, in the order of use.
+    std::vector<Device*> devices() const;
+};
+
+/// What a loaded model has room for.
+struct Capacity {
+    int context = 0;         ///< cells that all sequences share
+    int sequence_limit = 0;  ///< tokens in one sequence
+    int pages = 0;
+    int sequences = 1;  ///< in one step
+    int slots = 1;      ///< sequences, running or kept, each with its row of the recurrent states
+    int rows = 1;       ///< in one step
+    int outputs = 1;    ///< rows of a step that may go through the output head
+    int window = 0;     ///< the widest sliding window
+    /// Pages that each slot has to itself in each sliding-window layer. With 0, those layers use the shared pages.
+    int ring_pages = 0;
+    bool recurrent = false;
+    bool causal = true;
+    bool exact_rows = false;  ///< steps are not padded to buckets
+    bool samples = true;
+    models::Pooling pooling = models::Pooling::None;
+
+    /// Whether a sequence has memory that cannot be rewound at will.
+    bool stateful() const { return recurrent || ring_pages > 0; }
+};
+
+struct Layout {
+    Placement placement;
+    Capacity capacity;
+    bool spilled = false;  ///< a part is on the CPU only because the GPUs are full
+};
+
+}  // namespace millrace::engine

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "base/progress.h"
+
+namespace millrace {
+class Registry;
+}
+
+namespace millrace::engine {
+
+constexpr int max_context = 1 << 24;
+constexpr int max_sequences = 512;
+constexpr int max_batch = 8192;
+
+/// How to load a model.
+struct Options {
+    /// The layers are split over these, in order. None: the best real GPU, else the CPU.
+    std::vector<std::string> devices;
+    std::vector<int> shares;    ///< of the layers, for each of `devices`. None: by free memory.
+    int gpu_layers = -1;        ///< the most layers on GPUs; -1: all that fit
+    int cpu_expert_layers = 0;  ///< the experts of this many first layers stay on the CPU
+    std::string disable;        ///< capabilities to do without: "matrix,dot"
+    int threads = 0;            ///< of the CPU; 0: one for each core
+
+    int context = 0;    ///< cells in the cache, which all sequences share; 0: the most that fit, up to 32,768
+    int sequences = 1;  ///< that run at once
+    /// Idle sequences and checkpoints that are kept for their prefixes, beside those. -1: a number that suits the
+    /// model.
+    int kept_sequences = -1;
+    int batch = 512;          ///< the most rows in a step
+    int queue = 256;          ///< requests that may wait for their turn
+    bool all_logits = false;  ///< makes room to read the logits of every row
+    std::string pooling;      ///< "mean", "cls" or "last", in place of the model's own; it makes any model an embedder
+
+    bool replay = true;
+    int plans = 64;  ///< compiled steps that are kept
+    bool profile = false;
+    bool verify = false;
+    bool poison = false;  ///< fills the caches with NaN at load, and scratch memory before each step
+    std::string trace;
+    std::string dump_kernels;
+
+    bool quiet = false;  ///< no notice of the devices and the context, unless a part did not fit
+    Progress progress;
+    std::function<Registry()> backends;  ///< in place of the machine's; it must have "cpu"
+};
+
+}  // namespace millrace::engine

@@ -1,0 +1,91 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "text/token.h"
+
+namespace millrace::engine {
+
+constexpr int max_choices = 128;
+constexpr int max_top_logprobs = 20;
+constexpr size_t max_stops = 64;
+constexpr size_t max_stop_bytes = 1024;
+
+/// The defaults are llama.cpp's.
+struct Sampling {
+    float temperature = 0.8F;  ///< 0: always the likeliest token
+    int top_k = 40;            ///< 0: no limit
+    float top_p = 0.95F;
+    float min_p = 0.05F;
+    std::optional<uint32_t> seed;  ///< none: a random one
+
+    float repeat_penalty = 1;  ///< on the last `repeat_window` tokens, those of the prompt too
+    int repeat_window = 64;    ///< -1: all
+    // As OpenAI defines them, on the tokens of the reply.
+    float frequency_penalty = 0;
+    float presence_penalty = 0;
+    std::vector<std::pair<Token, float>> logit_bias;  ///< -infinity bans a token
+};
+
+/// Limits a reply to a language. It is called on the scheduler's thread; an exception fails only its own request.
+class Constraint {
+public:
+    virtual ~Constraint() = default;
+    /// Clears bit t % 32 of word t / 32 for each token t that may not come next. All bits are set on entry.
+    virtual void restrict(std::span<uint32_t> allowed) = 0;
+    virtual void accept(Token token) = 0;
+};
+
+struct Request {
+    /// Each gets `choices` replies: reply c to prompt p has the index p * choices + c.
+    std::vector<std::vector<Token>> prompts;
+    int choices = 1;
+    int max_tokens = -1;  ///< -1: until the model ends its reply or the context is full
+    Sampling sampling;
+    std::vector<std::string> stops;  ///< the reply ends before the first of these
+    /// Reports each token's log-probability, before bias, penalties and temperature, with this many of the likeliest.
+    std::optional<int> logprobs;
+    std::function<std::unique_ptr<Constraint>()> constraint;  ///< makes one for each reply
+
+    bool ignore_end = false;    ///< goes on past the tokens that end a reply
+    bool show_control = false;  ///< control tokens are spelled out in the text, but for the one that ends the reply
+    bool starts_turn = false;   ///< the reply is a message, so a space that the tokenizer puts first is dropped
+    bool reuse = true;          ///< may start from a prefix that is still in the cache
+};
+
+enum class Finish {
+    None,
+    End,      ///< the model ended its reply, or the embedding is complete
+    Stop,     ///< at a stop string
+    Length,   ///< at `max_tokens`
+    Context,  ///< the context is full
+};
+
+struct Logprob {
+    Token token = no_token;
+    float value = 0;
+};
+
+/// One token of a reply, or one embedding. The last update of each reply has a `finish`.
+struct Update {
+    int index = 0;
+    Token token = no_token;
+    std::string text;  ///< valid UTF-8; what may be the start of a character or a stop string comes with a later one
+    float logprob = 0;
+    std::vector<Logprob> likeliest;
+    std::vector<float> embedding;  ///< of length 1
+    Finish finish = Finish::None;
+
+    int prompt_tokens = 0;
+    int cached_tokens = 0;     ///< of the prompt, that were not computed again
+    int generated_tokens = 0;  ///< so far, this one included
+};
+
+}  // namespace millrace::engine

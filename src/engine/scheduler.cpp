@@ -1,0 +1,244 @@
+#include "engine/scheduler.h"
+
+#include <chrono>
+#include <future>
+#include <random>
+#include <thread>
+
+#include "base/log.h"
+#include "engine/batcher.h"
+#include "engine/validation.h"
+#include "text/tokenizer.h"
+
+namespace millrace::engine {
+
+class Scheduler::Worker {
+public:
+    Worker(const Gguf& file, Options options) : file_(file), options_(std::move(options)) {
+        load_with_tokenizer();
+        const Capacity& capacity = runner_->capacity();
+        info = {.vocabulary = runner_->model().vocabulary,
+                .width = runner_->model().width,
+                .context = capacity.sequence_limit,
+                .sequences = capacity.sequences,
+                .embeds = !capacity.samples};
+        // Requests are checked against these, so a later load must give the same.
+        options_.context = capacity.context;
+        options_.progress = {};
+        batcher_.emplace(*runner_, tokenizer(), queue_, counts_);
+        published_ = counts_;
+        thread_ = std::thread([this] { serve(); });
+    }
+
+    Worker(const Worker&) = delete;
+    Worker& operator=(const Worker&) = delete;
+
+    ~Worker() {
+        {
+            const std::scoped_lock lock(mutex_);
+            stopping_ = true;
+        }
+        wake_.notify_all();
+        thread_.join();
+        const auto cause = std::make_exception_ptr(Error("the model was unloaded before the request was done"));
+        for (const auto& exchange : unfinished_) exchange->fail(cause);
+    }
+
+    const Tokenizer& tokenizer() const { return tokenizer_.get(); }
+
+    Reply enqueue(Request request) {
+        const auto exchange = std::make_shared<Exchange>(std::move(request));
+        {
+            const std::scoped_lock lock(mutex_);
+            forget_finished();
+            const bool has_room = std::ssize(unfinished_) < int64_t{info.sequences} + options_.queue;
+            refused_ += draining_ || !has_room ? 1 : 0;
+            require<Busy>(!draining_, "the model is being unloaded, and takes no more requests");
+            require<Busy>(has_room, "the queue is full, with ", options_.queue, " requests waiting; try again later");
+            requests_++;
+            unfinished_.push_back(exchange);
+            incoming_.push_back({exchange});
+        }
+        wake_.notify_all();
+        return Reply(exchange);
+    }
+
+    void drain() {
+        std::unique_lock lock(mutex_);
+        draining_ = true;
+        idle_.wait(lock, [this] { return is_idle(); });
+    }
+
+    Metrics metrics() {
+        const std::scoped_lock lock(mutex_);
+        forget_finished();
+        Metrics metrics = published_;
+        if (draining_) metrics.health = Health::Draining;
+        metrics.waiting += static_cast<int>(incoming_.size());
+        metrics.requests = requests_;
+        metrics.refused = refused_;
+        metrics.failed = failed_;
+        metrics.cancelled = cancelled_;
+        return metrics;
+    }
+
+    void when_idle(const std::function<void(Runner&)>& use) {
+        std::unique_lock lock(mutex_);
+        idle_.wait(lock, [this] { return is_idle(); });
+        require<DeviceLost>(runner_ != nullptr, "the device was lost, and the model could not be loaded again");
+        use(*runner_);
+    }
+
+    ModelInfo info;
+
+private:
+    /// Reading a large vocabulary takes about as long as opening a GPU, so the two overlap.
+    void load_with_tokenizer() {
+        tokenizer_ = std::async(std::launch::async, [this] { return Tokenizer(file_.metadata()); });
+        Options options = options_;
+        options.progress = [this](std::string_view task, uint64_t done, uint64_t total) {
+            // A fault in the vocabulary need not wait for the weights.
+            if (tokenizer_.wait_for(std::chrono::seconds(0)) == std::future_status::ready) tokenizer_.get();
+            if (options_.progress) options_.progress(task, done, total);
+        };
+        runner_ = std::make_unique<Runner>(file_, options);
+    }
+
+    bool is_idle() const { return !working_ && incoming_.empty(); }
+
+    void forget_finished() {
+        std::erase_if(unfinished_, [this](const std::shared_ptr<Exchange>& exchange) {
+            const Exchange::State state = exchange->state();
+            failed_ += state == Exchange::State::Failed ? 1 : 0;
+            cancelled_ += state == Exchange::State::Cancelled ? 1 : 0;
+            return state != Exchange::State::Open;
+        });
+    }
+
+    void serve() {
+        while (await_work()) {
+            if (!runner_) {
+                reload();
+                continue;
+            }
+            try {
+                batcher_->step();
+            } catch (const DeviceLost& error) {
+                recover(error);
+            } catch (const std::exception&) {
+                // The step may have run in part, so no sequence can be trusted.
+                batcher_->fail_all(std::current_exception());
+                batcher_.emplace(*runner_, tokenizer(), queue_, counts_);
+            }
+        }
+    }
+
+    /// False when it is time to stop.
+    bool await_work() {
+        constexpr std::chrono::seconds retry_interval(5);
+        std::unique_lock lock(mutex_);
+        forget_finished();
+        published_ = counts_;
+        working_ = !queue_.empty() || (batcher_ && batcher_->busy()) || counts_.health == Health::Recovering;
+        if (!working_) {
+            idle_.notify_all();
+            const auto has_news = [this] { return stopping_ || !incoming_.empty(); };
+            if (runner_)
+                wake_.wait(lock, has_news);
+            else
+                wake_.wait_for(lock, retry_interval, has_news);
+            working_ = true;
+        }
+        queue_.insert(queue_.end(), incoming_.begin(), incoming_.end());
+        published_.waiting += static_cast<int>(incoming_.size());
+        incoming_.clear();
+        return !stopping_;
+    }
+
+    void recover(const DeviceLost& error) {
+        notice(error.what(), "; loading the model again");
+        counts_.health = Health::Recovering;
+        counts_.device_losses++;
+        counts_.running = 0;
+        {
+            // Whoever hears of the failure must not then find the model healthy.
+            const std::scoped_lock lock(mutex_);
+            published_ = counts_;
+        }
+        batcher_->fail_all(std::current_exception());
+        batcher_.reset();
+        runner_.reset();
+    }
+
+    void reload() {
+        try {
+            runner_ = std::make_unique<Runner>(file_, options_);
+            batcher_.emplace(*runner_, tokenizer(), queue_, counts_);
+            counts_.health = Health::Ready;
+        } catch (const std::exception& error) {
+            const DeviceLost cause(cat("the device was lost, and loading the model again failed: ", error.what()));
+            if (counts_.health != Health::Failed) notice(cause.what());
+            for (const Waiting& waiting : queue_) waiting.exchange->fail(std::make_exception_ptr(cause));
+            queue_.clear();
+            counts_.waiting = 0;
+            counts_.health = Health::Failed;
+        }
+    }
+
+    const Gguf file_;
+    Options options_;
+    std::shared_future<Tokenizer> tokenizer_;
+
+    // The thread's own, but for `when_idle`.
+    std::unique_ptr<Runner> runner_;
+    std::deque<Waiting> queue_;
+    Metrics counts_;
+    std::optional<Batcher> batcher_;
+
+    // Under the mutex.
+    std::mutex mutex_;
+    std::condition_variable wake_;
+    std::condition_variable idle_;
+    std::vector<Waiting> incoming_;
+    std::vector<std::shared_ptr<Exchange>> unfinished_;
+    Metrics published_;
+    uint64_t requests_ = 0;
+    uint64_t refused_ = 0;
+    uint64_t failed_ = 0;
+    uint64_t cancelled_ = 0;
+    bool working_ = false;
+    bool draining_ = false;
+    bool stopping_ = false;
+
+    std::thread thread_;
+};
+
+Scheduler::Scheduler(const Gguf& file, Options options) : worker_(std::make_unique<Worker>(file, std::move(options))) {}
+Scheduler::~Scheduler() = default;
+
+const ModelInfo& Scheduler::info() const { return worker_->info; }
+const Tokenizer& Scheduler::tokenizer() const { return worker_->tokenizer(); }
+void Scheduler::drain() { worker_->drain(); }
+Metrics Scheduler::metrics() const { return worker_->metrics(); }
+void Scheduler::when_idle(const std::function<void(Runner&)>& use) { worker_->when_idle(use); }
+
+Reply Scheduler::generate(Request request) {
+    validate_generation(request, info());
+    if (!request.sampling.seed) request.sampling.seed = std::random_device()();
+    if (request.max_tokens != 0) return worker_->enqueue(std::move(request));
+
+    const auto exchange = std::make_shared<Exchange>(std::move(request));
+    for (int index = 0; index < exchange->replies; index++) {
+        const size_t prompt = exchange->request.prompts[index / exchange->request.choices].size();
+        exchange->push({.index = index, .finish = Finish::Length, .prompt_tokens = static_cast<int>(prompt)});
+    }
+    return Reply(exchange);
+}
+
+Reply Scheduler::embed(std::vector<std::vector<Token>> texts) {
+    Request request{.prompts = std::move(texts), .reuse = false};
+    validate_embedding(request, info());
+    return worker_->enqueue(std::move(request));
+}
+
+}  // namespace millrace::engine

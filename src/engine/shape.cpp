@@ -1,0 +1,144 @@
+#include "engine/shape.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#include "base/error.h"
+#include "base/numbers.h"
+
+namespace millrace::engine {
+namespace {
+
+using graph::page_cells;
+
+constexpr int row_buckets[] = {1,   2,   4,   8,   12,   16,   24,   32,   64,   128,  192,
+                               256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192};
+
+int power_of_two_from(int value) { return static_cast<int>(std::bit_ceil(static_cast<unsigned>(value))); }
+
+int page_bucket(int cells) {
+    const int pages = divide_up(cells, page_cells);
+    if (pages <= 4) return 4;
+    int bucket = 8;
+    while (bucket < pages) bucket *= 4;
+    return bucket;
+}
+
+Shape shape_for(const Capacity& capacity, int rows, int runs, int wanted, int depth) {
+    Shape shape{.rows = rows, .runs = runs, .outputs = std::max(wanted, 1), .decoding = rows == runs};
+    shape.pages = page_bucket(depth);
+    if (!capacity.exact_rows) {
+        // Runs and outputs of padding cost little, and each further shape costs kernels to compile.
+        shape.rows = row_bucket(rows);
+        if (runs > 1) shape.runs = std::min(shape.rows, row_bucket(capacity.sequences));
+        if (wanted > 1) shape.outputs = std::min(shape.rows, row_bucket(capacity.outputs));
+    }
+    if (shape.decoding && runs <= capacity.outputs) shape.outputs = shape.rows;
+    return shape;
+}
+
+template <class Row>
+void put(std::vector<int32_t>& words, const ParameterLayout::Table& table, int row, const Row& value) {
+    std::memcpy(&words[table.offset + row * table.columns], &value, sizeof value);
+}
+
+void write_pages(const Run& run, int index, const ParameterLayout& layout, const Capacity& capacity,
+                 std::vector<int32_t>& words) {
+    const int used = divide_up(run.end(), page_cells);
+    std::ranges::copy(run.pages.first(used), &words[layout.pages.offset + index * layout.pages.columns]);
+    if (capacity.ring_pages == 0) return;
+    int32_t* ring = &words[layout.ring.offset + index * layout.ring.columns];
+    for (int page = std::max(0, used - capacity.ring_pages); page < used; page++)
+        ring[page % layout.ring.columns] = run.slot * capacity.ring_pages + page % capacity.ring_pages;
+}
+
+}  // namespace
+
+int row_bucket(int rows) {
+    const int* bucket = std::ranges::lower_bound(row_buckets, rows);
+    require(bucket != std::end(row_buckets), "a step of ", rows, " rows is past the limit of ", bucket[-1]);
+    return *bucket;
+}
+
+int row_bucket_within(int64_t rows) { return std::ranges::upper_bound(row_buckets, std::max<int64_t>(rows, 1))[-1]; }
+
+Shape shape_of(const Batch& batch, const Capacity& capacity) {
+    int rows = 0;
+    int wanted = 0;
+    int depth = 0;
+    for (const Run& run : batch) {
+        rows += run.rows();
+        wanted += run.wanted;
+        depth = std::max(depth, run.end());
+    }
+    const int runs = static_cast<int>(batch.size());
+    require(runs > 0 && runs <= capacity.sequences && rows <= capacity.rows && wanted <= capacity.outputs &&
+                depth <= capacity.sequence_limit,
+            "a step of ", runs, " runs, ", rows, " rows and ", wanted, " outputs at depth ", depth,
+            " exceeds what the model was loaded for");
+    Shape shape = shape_for(capacity, rows, runs, wanted, depth);
+    shape.adjusted = std::ranges::any_of(batch, [](const Run& run) { return !run.adjustment.empty(); });
+    shape.reads = !capacity.samples || std::ranges::any_of(batch, &Run::reads);
+    return shape;
+}
+
+std::vector<Shape> largest_shapes(const Capacity& capacity) {
+    // Attention splits its context further, with more scratch space, the fewer rows it has.
+    constexpr int few_rows = 32;
+    const int sequences = capacity.sequences;
+    std::vector<Shape> shapes;
+    for (const int rows : {capacity.rows, std::clamp(few_rows, sequences, capacity.rows), sequences}) {
+        Shape shape = shape_for(capacity, rows, sequences, std::min(rows, capacity.outputs), capacity.sequence_limit);
+        shape.adjusted = capacity.samples;
+        shape.reads = true;
+        if (shapes.empty() || shapes.back() != shape) shapes.push_back(shape);
+    }
+    return shapes;
+}
+
+ParameterLayout::ParameterLayout(const Shape& shape, const Capacity& capacity) {
+    const auto add = [this](int rows, size_t row_bytes) {
+        const Table table{words, rows, static_cast<int>(row_bytes / sizeof(int32_t))};
+        // Kernels may load four words at once.
+        words += round_up(table.rows * table.columns, 4);
+        return table;
+    };
+    ids = add(shape.rows, sizeof(Token));
+    places = add(shape.rows, sizeof(graph::Place));
+    runs = add(shape.runs, sizeof(graph::Run));
+    wanted = add(shape.outputs, sizeof(int32_t));
+    settings = add(shape.outputs, sizeof(graph::Sampling));
+    pages = add(shape.runs, shape.pages * sizeof(int32_t));
+    if (capacity.ring_pages > 0)
+        ring = add(shape.runs, std::min(shape.pages, power_of_two_from(capacity.ring_pages)) * sizeof(int32_t));
+}
+
+std::vector<int> write_parameters(const Batch& batch, const Shape& shape, const Capacity& capacity,
+                                  std::vector<int32_t>& words) {
+    const ParameterLayout layout(shape, capacity);
+    const bool gathered = shape.outputs < shape.rows;
+    words.assign(layout.words, 0);
+    std::vector<int> first_outputs;
+    int row = 0;
+    int output = 0;
+    for (int index = 0; index < std::ssize(batch); index++) {
+        const Run& run = batch[index];
+        put(words, layout.runs, index, graph::Run{row, run.rows(), run.slot, run.position});
+        write_pages(run, index, layout, capacity, words);
+        first_outputs.push_back(gathered ? output : row + run.first_wanted);
+        for (int i = 0; i < run.wanted; i++, output++) {
+            put(words, layout.wanted, output, row + run.first_wanted + i);
+            put(words, layout.settings, first_outputs.back() + i, run.sampling);
+        }
+        for (int i = 0; i < run.rows(); i++, row++) {
+            const int position = run.position + i;
+            put(words, layout.ids, row, run.tokens[i]);
+            put(words, layout.places, row, graph::Place{position, index, capacity.causal ? position : run.end() - 1});
+        }
+    }
+    for (; row < shape.rows; row++) put(words, layout.places, row, graph::Place{.run = -1});
+    return first_outputs;
+}
+
+}  // namespace millrace::engine

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <compare>
+#include <cstdint>
+#include <vector>
+
+#include "engine/batch.h"
+#include "engine/layout.h"
+
+namespace millrace::engine {
+
+/// All that a step's graph depends on. Batches of one shape differ only in their parameters.
+struct Shape {
+    int rows = 1;
+    int runs = 1;
+    int outputs = 1;  ///< as many as `rows`: output i is row i
+    int pages = 1;    ///< the width of the page table
+    bool decoding = true;
+    bool adjusted = false;
+    bool reads = false;
+
+    auto operator<=>(const Shape&) const = default;
+};
+
+/// A GPU's kernels are specialised by the number of rows, so that is rounded up to one of a few.
+int row_bucket(int rows);
+/// The largest bucket that is at most `rows`, which is 1 or more.
+int row_bucket_within(int64_t rows);
+
+Shape shape_of(const Batch& batch, const Capacity& capacity);
+
+/// The shapes that need the most memory.
+std::vector<Shape> largest_shapes(const Capacity& capacity);
+
+/// Where each of a step's parameters is in the one array of words that holds them all.
+struct ParameterLayout {
+    struct Table {
+        int offset = 0;
+        int rows = 0;
+        int columns = 0;
+    };
+
+    ParameterLayout(const Shape& shape, const Capacity& capacity);
+
+    int words = 0;
+    Table ids;
+    Table places;
+    Table runs;
+    Table wanted;
+    Table settings;
+    Table pages;
+    Table ring;
+};
+
+/// Fills `words`, and returns the index of each run's first output.
+std::vector<int> write_parameters(const Batch& batch, const Shape& shape, const Capacity& capacity,
+                                  std::vector<int32_t>& words);
+
+}  // namespace millrace::engine

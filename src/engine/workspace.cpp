@@ -1,0 +1,242 @@
+#include "engine/workspace.h"
+
+#include <algorithm>
+#include <climits>
+
+#include "base/error.h"
+
+namespace millrace::engine {
+
+using graph::page_cells;
+using graph::Tensor;
+
+namespace {
+
+SharedResident declare_bindable(Device& device, const std::string& name, Type type, int64_t rows, int columns) {
+    const size_t limit = device.info().capabilities.max_binding;
+    const size_t bytes = bytes_of(type, rows * columns);
+    require<OutOfMemory>(bytes <= limit && rows <= INT_MAX, name, " needs ", bytes >> 20, " MiB, but a buffer of ",
+                         device.info().name, " holds at most ", limit >> 20, " MiB; lower -c or -np");
+    return compiler::declare_resident(device, name, type, static_cast<int>(rows), columns);
+}
+
+void copy_rows(const graph::Resident& resident, int from, int to, int count) {
+    resident.device->copy(compiler::rows_of(resident, from * count, count),
+                          compiler::rows_of(resident, to * count, count));
+}
+
+}  // namespace
+
+/// Builds one shape's graph, and declares in the workspace whatever the model asks for first.
+class Workspace::Builder final : public models::Step {
+public:
+    Builder(Workspace& workspace, const Shape& shape)
+        : workspace_(workspace),
+          placement_(workspace.layout_.placement),
+          capacity_(workspace.layout_.capacity),
+          shape_(shape),
+          layout_(shape, capacity_),
+          device_(&placement_.input()),
+          graph_(*device_) {}
+
+    compiler::Program build() {
+        const models::Model& model = *workspace_.model_;
+        Tensor values = capacity_.pooling == models::Pooling::None ? model.logits(*this) : model.hidden(*this);
+        enter(Part::Output, 0);
+        const Outputs& outputs = workspace_.outputs_;
+        if (shape_.reads) copy_to(values, output_rows(outputs.values));
+        if (shape_.adjusted) values = penalize(values, output_rows(outputs.penalties)) + output_rows(outputs.terms);
+        if (capacity_.samples) sample(values, parameter(layout_.settings), output_rows(outputs.tokens));
+        return compiler::Program(graph_);
+    }
+
+    void enter(Part part, int layer) override {
+        part_ = part;
+        layer_ = part == Part::Input ? 0 : part == Part::Output ? workspace_.model_->layers - 1 : layer;
+        device_ = (part == Part::Experts ? placement_.experts : placement_.layers).at(layer_);
+        graph_.run_on(*device_);
+    }
+
+    Tensor packed(const GgufTensor& tensor) override {
+        SharedResident& resident = workspace_.named_weights_[{device_, tensor.name}];
+        if (!resident) {
+            require(tensor.rows() <= INT_MAX, tensor.name, " has ", tensor.rows(), " rows, past the limit of ",
+                    INT_MAX);
+            resident = weights().add_packed({.name = tensor.name,
+                                             .type = tensor.type,
+                                             .rows = static_cast<int>(tensor.rows()),
+                                             .columns = static_cast<int>(tensor.extents[0]),
+                                             .matrices = static_cast<int>(tensor.extents[2]),
+                                             .bytes = tensor.data});
+            (part_ == Part::Experts ? surveyed().experts : surveyed().weights) += tensor.data.size();
+        }
+        return graph_.use(resident);
+    }
+
+    Tensor constant(const std::string& name, Type type, int rows, int columns,
+                    const std::function<std::vector<float>()>& compute) override {
+        SharedResident& resident = workspace_.named_weights_[{device_, "plain " + name}];
+        if (!resident) {
+            const std::vector<float> values = compute();
+            resident = weights().add_plain(name, type, rows, columns, std::as_bytes(std::span(values)));
+        }
+        return graph_.use(resident);
+    }
+
+    models::Cache cache(int layer, const models::CacheShape& shape) override {
+        workspace_.survey_.window = std::max(workspace_.survey_.window, shape.window);
+        const bool ring = shape.window > 0 && capacity_.ring_pages > 0;
+        const int64_t pages = ring ? int64_t{capacity_.slots} * capacity_.ring_pages : capacity_.pages;
+        const auto half = [&](const char* kind, int head) {
+            const int columns = shape.kv_heads * graph::padded_head(head);
+            const std::string name = cat("the cache of layer ", layer, "'s ", kind);
+            if (shape.window == 0 && !workspace_.memories_.contains(name))
+                surveyed().cell_bytes += bytes_of(Type::F16, columns);
+            return memory(name, Type::F16, pages * page_cells, columns, ring);
+        };
+        const Tensor keys = half("keys", shape.key_head);
+        Device& home = *keys.resident()->device;
+        return {keys, half("values", shape.value_head), parameter(layout_.places, home),
+                parameter(ring ? layout_.ring : layout_.pages, home)};
+    }
+
+    Tensor state(const std::string& name, int size) override {
+        workspace_.survey_.recurrent = true;
+        return memory(name, Type::F32, capacity_.slots, size, true);
+    }
+
+    Tensor look_up(const Tensor& table) override {
+        // Only a model on one device has its steps queued ahead; elsewhere the tokens would have to be fetched.
+        const bool feeds_itself = capacity_.samples && placement_.devices().size() == 1;
+        return get_rows(table, parameter(layout_.ids),
+                        feeds_itself ? graph_.use(workspace_.outputs_.tokens) : Tensor{});
+    }
+
+    Tensor places() override { return parameter(layout_.places); }
+    Tensor runs() override { return parameter(layout_.runs); }
+    bool decoding() const override { return shape_.decoding; }
+
+    Tensor wanted_rows(const Tensor& x) override {
+        return shape_.outputs == shape_.rows ? x : get_rows(x, parameter(layout_.wanted));
+    }
+
+private:
+    compiler::Weights& weights() { return workspace_.weights_.try_emplace(device_, *device_).first->second; }
+    Survey::Layer& surveyed() { return workspace_.survey_.layers.at(layer_); }
+    Tensor output_rows(const SharedResident& resident) { return graph_.use(resident).slice_rows(0, shape_.outputs); }
+
+    Tensor memory(const std::string& name, Type type, int64_t rows, int columns, bool by_slot) {
+        Memory& memory = workspace_.memories_[name];
+        if (!memory.resident) memory = {declare_bindable(*device_, name, type, rows, columns), by_slot};
+        return graph_.use(memory.resident);
+    }
+
+    Tensor parameter(const ParameterLayout::Table& table) { return parameter(table, *device_); }
+
+    Tensor parameter(const ParameterLayout::Table& table, Device& device) {
+        SharedResident& resident = workspace_.parameters_[&device];
+        if (!resident) resident = declare_bindable(device, "the page table", Type::I32, 1, workspace_.parameter_words_);
+        const Tensor words = graph_.use(resident).slice_columns(table.offset, table.rows * table.columns);
+        return words.reshape(table.rows, table.columns);
+    }
+
+    Workspace& workspace_;
+    const Placement& placement_;
+    const Capacity& capacity_;
+    Shape shape_;
+    ParameterLayout layout_;
+    Part part_ = Part::Input;
+    int layer_ = 0;
+    Device* device_;
+    graph::Graph graph_;
+};
+
+Workspace::Workspace(const models::Model& model, Layout layout) : model_(&model), layout_(std::move(layout)) {
+    survey_.layers.resize(model.layers);
+    const std::vector<Shape> shapes = largest_shapes(layout_.capacity);
+    parameter_words_ = ParameterLayout(shapes.front(), layout_.capacity).words;
+    declare_outputs();
+    const compiler::Options options{.stream_through = layout_.placement.stream_through};
+    for (const Shape& shape : shapes) arena_.include(compiler::arena_size(build(shape).graph(), options));
+    for (const auto& [device, weights] : weights_) weight_bytes_[device] = weights.bytes();
+}
+
+void Workspace::declare_outputs() {
+    const Capacity& capacity = layout_.capacity;
+    const int rows = capacity.exact_rows ? capacity.outputs : row_bucket(capacity.outputs);
+    const auto declare = [&](const char* name, Type type, int columns) {
+        return declare_bindable(layout_.placement.output(), name, type, rows, columns);
+    };
+    const bool embeds = capacity.pooling != models::Pooling::None;
+    outputs_.values = declare("a step's results", Type::F32, embeds ? model_->width : model_->vocabulary);
+    if (!capacity.samples) return;
+    outputs_.tokens = declare("a step's tokens", Type::I32, 1);
+    outputs_.penalties = declare("a step's penalties", Type::F32, model_->vocabulary);
+    outputs_.terms = declare("a step's logit bias", Type::F32, model_->vocabulary);
+}
+
+compiler::Program Workspace::build(const Shape& shape) { return Builder(*this, shape).build(); }
+
+std::vector<SharedResident> Workspace::step_residents() const {
+    std::vector<SharedResident> residents{outputs_.tokens, outputs_.values, outputs_.penalties, outputs_.terms};
+    std::erase(residents, nullptr);
+    for (const auto& [device, resident] : parameters_) residents.push_back(resident);
+    return residents;
+}
+
+Footprint Workspace::footprint(Device& device) const {
+    Footprint footprint{.device = device.info().name, .scratch = arena_.bytes(device)};
+    if (weight_bytes_.contains(&device)) footprint.weights = weight_bytes_.at(&device);
+    for (const auto& [name, memory] : memories_)
+        if (memory.resident->device == &device) footprint.cache += compiler::allocated_bytes(*memory.resident);
+    for (const SharedResident& resident : step_residents())
+        if (resident->device == &device) footprint.scratch += compiler::allocated_bytes(*resident);
+    return footprint;
+}
+
+void Workspace::load(const Progress& progress) {
+    for (const auto& [name, memory] : memories_) compiler::allocate(*memory.resident);
+    for (const SharedResident& resident : step_residents()) compiler::allocate(*resident);
+
+    size_t total = 0;
+    for (const auto& [device, bytes] : weight_bytes_) total += bytes;
+    size_t before = 0;
+    for (auto& [device, weights] : weights_) {
+        const size_t bytes = weight_bytes_.at(device);
+        const auto report = [&](size_t done, size_t of) {
+            if (progress && done < of)
+                progress("loading", before + static_cast<size_t>(1.0 * bytes * done / of), total);
+        };
+        weights.load(report, [this](std::span<const std::byte> part) { model_->file.release(part); });
+        before += bytes;
+    }
+    if (progress) progress("loading", total, total);
+}
+
+void Workspace::poison() {
+    for (const auto& [name, memory] : memories_) {
+        const Range range = compiler::whole(*memory.resident);
+        // All ones is NaN as f16 and as f32.
+        memory.resident->device->write(range, std::vector<uint8_t>(range.size, 0xff).data());
+    }
+}
+
+void Workspace::copy_page(int from, int to) {
+    for (const auto& [name, memory] : memories_)
+        if (!memory.by_slot) copy_rows(*memory.resident, from, to, page_cells);
+}
+
+void Workspace::copy_slot(int from, int to) {
+    for (const auto& [name, memory] : memories_)
+        if (memory.by_slot) copy_rows(*memory.resident, from, to, memory.resident->rows / layout_.capacity.slots);
+}
+
+void Workspace::write_parameters(const std::vector<int32_t>& words) {
+    for (const auto& [device, resident] : parameters_) {
+        Range range = compiler::whole(*resident);
+        range.size = words.size() * sizeof(int32_t);
+        device->write(range, words.data());
+    }
+}
+
+}  // namespace millrace::engine
