@@ -1,0 +1,31 @@
+#include "base/terminal.h"
+
+#include <unistd.h>
+
+#include <atomic>
+#include <csignal>
+
+namespace millrace::os {
+namespace {
+
+std::atomic<bool> interrupted = false;
+
+void on_interrupt(int /*signal*/) {
+    interrupted = true;
+    std::signal(SIGINT, SIG_DFL);
+}
+
+}  // namespace
+
+bool is_terminal(std::FILE* stream) { return ::isatty(::fileno(stream)) == 1; }
+
+InterruptFlag::InterruptFlag() {
+    interrupted = false;
+    previous_ = std::signal(SIGINT, on_interrupt);
+}
+
+InterruptFlag::~InterruptFlag() { std::signal(SIGINT, previous_); }
+
+bool InterruptFlag::is_set() const { return interrupted; }
+
+}  // namespace millrace::os

@@ -1,0 +1,168 @@
+#include <algorithm>
+
+#include "base/log.h"
+#include "base/numbers.h"
+#include "base/os.h"
+#include "cli/bench_report.h"
+#include "cli/command.h"
+#include "cli/model_flags.h"
+#include "cli/progress_bar.h"
+#include "engine/runner.h"
+#include "engine/scheduler.h"
+
+namespace millrace::cli {
+namespace {
+
+using Prompts = std::vector<std::vector<Token>>;
+
+struct Settings {
+    std::vector<int> prompts{512};
+    std::vector<int> generations{128};
+    std::vector<int> depths{0};
+    std::vector<int> sequences{1};
+    int repeats = 5;
+    bool no_warmup = false;
+    std::string format = "md";
+};
+
+std::vector<BenchTest> tests_of(const Settings& settings) {
+    std::vector<BenchTest> tests;
+    for (const int depth : settings.depths) {
+        for (const int sequences : settings.sequences) {
+            for (const int prompt : settings.prompts)
+                if (prompt > 0) tests.push_back({.prompt = prompt, .depth = depth, .sequences = sequences});
+            for (const int generated : settings.generations)
+                if (generated > 0) tests.push_back({.generated = generated, .depth = depth, .sequences = sequences});
+        }
+    }
+    require<UsageError>(!tests.empty(), "-p and -n are both 0, which leaves nothing to time");
+    return tests;
+}
+
+/// Room for every test's sequences to run at once.
+int context_for(const std::vector<BenchTest>& tests) {
+    int64_t context = 0;
+    for (const BenchTest& test : tests) {
+        const int64_t length = round_up(test.depth + test.prompt + test.generated + 1, graph::page_cells);
+        context = std::max(context, length * test.sequences);
+    }
+    require<UsageError>(context <= engine::max_context, "the tests need a context of ", context, ", past the limit of ",
+                        engine::max_context);
+    return static_cast<int>(context);
+}
+
+/// Times requests as `run` makes them, with its default sampling.
+class Timer {
+public:
+    explicit Timer(engine::Scheduler& scheduler) : scheduler_(scheduler) {}
+
+    /// Prompts of varied tokens, no two of which start alike.
+    Prompts fresh_prompts(int count, int length) {
+        Prompts prompts = extended(Prompts(count), length);
+        for (int i = 0; i < count && length > 0; i++)
+            prompts[i][0] = (prompts[0][0] + i) % scheduler_.info().vocabulary;
+        return prompts;
+    }
+
+    /// One repeat, in tokens a second. Only `past` is in the cache when the clock starts.
+    double rate(const BenchTest& test, const Prompts& past) {
+        if (test.depth > 0) generate(past, 1, true);
+        // Each generated token takes one step: the first is sampled from a prompt of one token.
+        const Prompts prompts = extended(past, std::max(test.prompt, 1));
+        const double start = seconds_since_start();
+        const int cached = generate(prompts, std::max(test.generated, 1), test.depth > 0);
+        const double seconds = seconds_since_start() - start;
+        require(cached == test.depth * test.sequences, test.name(), " found ", cached,
+                " tokens in the cache in place of ", test.depth * test.sequences, ", so its time would mislead");
+        return (test.prompt + test.generated) * test.sequences / seconds;
+    }
+
+private:
+    Prompts extended(Prompts prompts, int count) {
+        for (std::vector<Token>& prompt : prompts)
+            for (int i = 0; i < count; i++)
+                prompt.push_back(static_cast<Token>(graph::mix(++draws_) % scheduler_.info().vocabulary));
+        return prompts;
+    }
+
+    /// Returns how many tokens of the prompts were in the cache.
+    int generate(const Prompts& prompts, int tokens, bool reuse) {
+        int cached = 0;
+        engine::Request request{.prompts = prompts, .max_tokens = tokens, .ignore_end = true, .reuse = reuse};
+        scheduler_.generate(std::move(request)).for_each([&](const engine::Update& update) {
+            require(update.finish != engine::Finish::Context, "the test is longer than the model's context of ",
+                    scheduler_.info().context);
+            if (update.finish != engine::Finish::None) cached += update.cached_tokens;
+            return true;
+        });
+        return cached;
+    }
+
+    engine::Scheduler& scheduler_;
+    uint32_t draws_ = 0;
+};
+
+std::vector<BenchMemory> memory_of(engine::Runner& runner) {
+    std::vector<BenchMemory> memory;
+    for (Device* device : runner.workspace().layout().placement.devices()) {
+        BenchMemory& entry = memory.emplace_back(runner.workspace().footprint(*device));
+        if (engine::is_cpu(*device)) continue;
+        entry.peak_allocated = runner.devices().peak_allocated(*device);
+        entry.taken = runner.devices().memory_taken(*device);
+    }
+    return memory;
+}
+
+void add_flags(Flags& flags, Settings& settings) {
+    const Bounds<int> tokens{0, engine::max_context};
+    flags.add("-p,--n-prompt", settings.prompts, "Tokens in a prompt; 0 for no such test", tokens);
+    flags.add("-n,--n-gen", settings.generations, "Tokens to generate; 0 for no such test", tokens);
+    flags.add("-d,--n-depth", settings.depths, "Tokens that are in each sequence before", tokens);
+    flags.add("-np,--parallel", settings.sequences, "Sequences at once; the rate is their sum",
+              {1, engine::max_sequences});
+    flags.add("-r,--repetitions", settings.repeats, "Timed repeats of each test", {1});
+    flags.add("--no-warmup", settings.no_warmup, "Do without the untimed repeat that compiles the kernels");
+    flags.add_choice("-o,--output", settings.format, {"md", "json"}, "The format");
+}
+
+int bench(Flags& flags) {
+    Settings settings;
+    engine::Options options{.kept_sequences = 0};
+    add_flags(flags, settings);
+    const ModelFlags model(flags, options);
+    flags.parse();
+    std::vector<BenchTest> tests = tests_of(settings);
+    options.context = context_for(tests);
+    options.sequences = std::ranges::max(settings.sequences);
+
+    const Gguf file = model.open();
+    engine::Scheduler scheduler(file, options);
+    BenchSetting setting{.model = os::name_of(file.path()), .load_seconds = seconds_since_start()};
+    Timer timer(scheduler);
+    timer.rate({.generated = 1}, Prompts(1));
+    setting.first_token_seconds = seconds_since_start();
+    scheduler.when_idle([&](engine::Runner& runner) {
+        for (Device* device : runner.workspace().layout().placement.devices())
+            setting.devices += cat(setting.devices.empty() ? "" : ",", device->info().name);
+    });
+
+    if (settings.format == "md") print(markdown_heading());
+    for (BenchTest& test : tests) {
+        const Prompts past = timer.fresh_prompts(test.sequences, test.depth);
+        if (!settings.no_warmup) timer.rate(test, past);
+        scheduler.when_idle([](engine::Runner& runner) { runner.executor().reset_profile(); });
+        for (int repeat = 0; repeat < settings.repeats; repeat++) test.rates.push_back(timer.rate(test, past));
+        if (settings.format == "md") print(markdown_row(setting, test));
+        if (options.profile) notice("the kernels of ", test.name(), ":");
+        scheduler.when_idle([&](engine::Runner& runner) { model.report(runner); });
+    }
+    scheduler.when_idle([&](engine::Runner& runner) { setting.memory = memory_of(runner); });
+    if (settings.format == "json") print(bench_json(setting, tests));
+    if (!options.quiet) std::ranges::for_each(bench_summary(setting), log_line);
+    return 0;
+}
+
+const Command command("bench", "Time the reading of prompts and the generating of tokens", bench);
+
+}  // namespace
+}  // namespace millrace::cli

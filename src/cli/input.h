@@ -1,0 +1,11 @@
+#pragma once
+
+#include <string>
+
+namespace millrace::cli {
+
+/// A text file, or stdin if `path` is empty or "-", however it was saved: without a BOM, with LF for CRLF, and without
+/// the newlines at its end. What is not UTF-8 is refused, with its line.
+std::string read_input(const std::string& path);
+
+}  // namespace millrace::cli

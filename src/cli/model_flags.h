@@ -1,0 +1,42 @@
+#pragma once
+
+#include <string>
+
+#include "cli/flags.h"
+#include "engine/options.h"
+#include "formats/gguf.h"
+
+namespace millrace::engine {
+class Runner;
+}
+
+namespace millrace::cli {
+
+/// MODEL, and the flags that hold wherever a model runs. Make it after adding the command's own flags, among them
+/// `add_context` and any that fill other fields of its options.
+class ModelFlags {
+public:
+    ModelFlags(Flags& flags, engine::Options& options);
+    ModelFlags(const ModelFlags&) = delete;
+    ModelFlags& operator=(const ModelFlags&) = delete;
+
+    /// After `parse`: completes the options, and opens the model, fetching it if need be.
+    Gguf open() const;
+
+    /// When the work is done: prints the profile and writes the trace, if they were asked for.
+    void report(engine::Runner& runner) const;
+
+private:
+    engine::Options& options_;
+    std::string model_;
+    std::string gpu_layers_ = "auto";
+    bool cpu_experts_ = false;
+    bool no_replay_ = false;
+};
+
+/// -c
+void add_context(Flags& flags, engine::Options& options);
+/// --pooling
+void add_pooling(Flags& flags, engine::Options& options);
+
+}  // namespace millrace::cli

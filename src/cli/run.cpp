@@ -1,0 +1,179 @@
+#include <cstdio>
+
+#include "base/log.h"
+#include "base/os.h"
+#include "base/printed.h"
+#include "base/terminal.h"
+#include "cli/command.h"
+#include "cli/input.h"
+#include "cli/line_editor.h"
+#include "cli/model_flags.h"
+#include "cli/progress_bar.h"
+#include "engine/scheduler.h"
+#include "text/chat.h"
+#include "text/tokenizer.h"
+
+namespace millrace::cli {
+namespace {
+
+struct Settings {
+    std::string prompt;
+    std::string prompt_path;
+    std::string system;
+    std::string template_path;
+    std::string template_arguments;
+    bool raw = false;
+    int64_t seed = -1;
+    engine::Request request;
+    engine::Options options;
+};
+
+void add_prompt_flags(Flags& flags, Settings& settings) {
+    flags.add("-p,--prompt", settings.prompt, "The prompt; by default stdin, or on a terminal a chat");
+    flags.add("-f,--file", settings.prompt_path, "A file that holds the prompt");
+    flags.add("-sys,--system-prompt", settings.system, "The system message");
+    flags.add("--raw", settings.raw,
+              "Continue the prompt as it is, with no chat template; it may spell control tokens");
+    flags.add("--chat-template-file", settings.template_path, "A Jinja template, in place of the model's own");
+    flags.add("--chat-template-kwargs", settings.template_arguments, "A JSON object of variables for the template");
+    flags.add("-n,--n-predict,--predict", settings.request.max_tokens, "The most tokens in a reply; -1 for no limit",
+              {-1});
+    flags.add_repeated("-r,--reverse-prompt,--stop", settings.request.stops, "End the reply before this text");
+    flags.add("--ignore-eos", settings.request.ignore_end, "Go on past the end of the reply");
+    add_context(flags, settings.options);
+}
+
+void add_sampling_flags(Flags& flags, Settings& settings) {
+    engine::Sampling& sampling = settings.request.sampling;
+    flags.group("Sampling");
+    flags.add("--temp,--temperature", sampling.temperature, "0 always takes the likeliest token", {0, 1000});
+    flags.add("--top-k", sampling.top_k, "Keep this many tokens; 0 for all", {0});
+    flags.add("--top-p", sampling.top_p, "Keep the likeliest tokens that hold this probability", {0, 1});
+    flags.add("--min-p", sampling.min_p, "Keep tokens at least this likely, relative to the likeliest", {0, 1});
+    flags.add("--repeat-penalty", sampling.repeat_penalty, "On tokens that came lately; 1 for none", {0.001F, 1000});
+    flags.add("--repeat-last-n", sampling.repeat_window, "How many tokens count as lately; -1 for all", {-1});
+    flags.add("--frequency-penalty", sampling.frequency_penalty, "For each use of a token in the reply", {-1000, 1000});
+    flags.add("--presence-penalty", sampling.presence_penalty, "For any use of a token in the reply", {-1000, 1000});
+    flags.add("-s,--seed", settings.seed, "-1 for a random one", {-1, UINT32_MAX});
+}
+
+void report_speed(const engine::Update& last, double to_first, double after_first) {
+    const int computed = last.prompt_tokens - last.cached_tokens;
+    std::string line = printed("prompt: %d tokens at %.1f a second; reply: %d tokens", computed, computed / to_first,
+                               last.generated_tokens);
+    if (last.generated_tokens > 1) line += printed(" at %.1f a second", (last.generated_tokens - 1) / after_first);
+    notice(line);
+}
+
+/// Prints the reply as it comes, until it ends or Ctrl-C is pressed, and returns it.
+std::string stream(engine::Scheduler& scheduler, engine::Request request, const os::InterruptFlag* interrupt,
+                   bool quiet) {
+    constexpr double interrupt_latency = 0.05;
+    const double start = seconds_since_start();
+    double first = start;
+    engine::Reply reply = scheduler.generate(std::move(request));
+    engine::Update last;
+    std::string text;
+    while (!reply.done() && (interrupt == nullptr || !interrupt->is_set())) {
+        std::optional<engine::Update> update = reply.next(interrupt != nullptr ? interrupt_latency : -1);
+        if (!update) continue;
+        last = std::move(*update);
+        if (last.generated_tokens == 1) first = seconds_since_start();
+        print(last.text);
+        text += last.text;
+    }
+    const double end = seconds_since_start();
+    if (!text.ends_with('\n')) print("\n");
+    if (last.finish == engine::Finish::Context)
+        notice("the reply was cut, as the context of ", scheduler.info().context, " tokens is full; raise it with -c");
+    if (!quiet && last.generated_tokens > 0) report_speed(last, first - start, end - first);
+    return text;
+}
+
+class Conversation {
+public:
+    Conversation(const Gguf& file, engine::Scheduler& scheduler, const Settings& settings, std::string_view source)
+        : scheduler_(scheduler), settings_(settings), template_(file.metadata(), scheduler.tokenizer(), source) {
+        clear();
+    }
+
+    void clear() {
+        chat_ = {.arguments = settings_.template_arguments};
+        if (!settings_.system.empty()) chat_.messages.push_back({.role = "system", .content = settings_.system});
+    }
+
+    /// A message that fails leaves no trace in the conversation.
+    void say(const std::string& message, const os::InterruptFlag* interrupt) {
+        Chat next = chat_;
+        next.messages.push_back({.role = "user", .content = message});
+        engine::Request request = settings_.request;
+        request.prompts = {template_.encode(next)};
+        request.starts_turn = true;
+        const bool quiet = settings_.options.quiet || interrupt != nullptr;
+        next.messages.push_back(
+            {.role = "assistant", .content = stream(scheduler_, std::move(request), interrupt, quiet)});
+        chat_ = std::move(next);
+    }
+
+private:
+    engine::Scheduler& scheduler_;
+    const Settings& settings_;
+    ChatTemplate template_;
+    Chat chat_;
+};
+
+void chat(Conversation& conversation) {
+    notice("Ctrl-C stops a reply, /clear starts afresh, and Ctrl-D or /exit leaves. End a line with \\ to go on.");
+    while (const std::optional<std::string> message = read_message()) {
+        if (*message == "/exit") return;
+        if (*message == "/clear") conversation.clear();
+        if (*message == "/clear" || message->empty()) continue;
+        try {
+            const os::InterruptFlag interrupt;
+            conversation.say(*message, &interrupt);
+        } catch (const Error& error) {
+            notice("error: ", error.what());
+        }
+    }
+    std::fputs("\n", stderr);
+}
+
+int run(Flags& flags) {
+    Settings settings;
+    add_prompt_flags(flags, settings);
+    add_sampling_flags(flags, settings);
+    const ModelFlags model(flags, settings.options);
+    flags.parse();
+    const bool chats = !flags.given("-p") && !flags.given("-f") && os::is_terminal(stdin);
+    require<UsageError>(!flags.given("-p") || !flags.given("-f"), "give the prompt with -p or with -f, not both");
+    require<UsageError>(!settings.raw || !chats, "--raw needs a prompt: give it with -p, with -f or on stdin");
+    require<UsageError>(!settings.raw || (settings.system.empty() && settings.template_path.empty()),
+                        "--raw uses no template, so it takes neither -sys nor --chat-template-file");
+    if (settings.seed >= 0) settings.request.sampling.seed = static_cast<uint32_t>(settings.seed);
+    if (!chats) settings.options.kept_sequences = 0;
+
+    const Gguf file = model.open();
+    const std::string source = settings.template_path.empty() ? "" : os::read_text(settings.template_path);
+    if (!chats && !flags.given("-p")) settings.prompt = read_input(settings.prompt_path);
+    require<UsageError>(chats || settings.raw || !settings.prompt.empty(), "the prompt is empty; give one with -p");
+    engine::Scheduler scheduler(file, settings.options);
+    require<UsageError>(!scheduler.info().embeds, file.path(), " makes embeddings, not text; use `millrace embed`");
+
+    const bool has_template = !source.empty() || ChatTemplate::is_in(file.metadata());
+    if (settings.raw || (!has_template && !chats && settings.system.empty())) {
+        if (!settings.raw) notice("the model has no chat template, so it continues the prompt as plain text");
+        settings.request.prompts = {scheduler.tokenizer().encode(settings.prompt, {.parse_control = settings.raw})};
+        stream(scheduler, settings.request, nullptr, settings.options.quiet);
+    } else if (Conversation conversation(file, scheduler, settings, source); chats) {
+        chat(conversation);
+    } else {
+        conversation.say(settings.prompt, nullptr);
+    }
+    scheduler.when_idle([&](engine::Runner& runner) { model.report(runner); });
+    return 0;
+}
+
+const Command command("run", "Stream a reply to a prompt, or chat", run);
+
+}  // namespace
+}  // namespace millrace::cli
