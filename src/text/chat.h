@@ -48,6 +48,9 @@ public:
 
     static bool is_in(const Metadata& metadata);
 
+    /// A model may have a second template for chats with tools.
+    std::string_view source(bool has_tools = false) const;
+
     /// A chat that the template refuses, or that passes a limit, is a UsageError.
     MarkedText render(const Chat& chat) const;
 

@@ -15,8 +15,7 @@ namespace {
 
 /// Two neighbouring symbols of a word, as byte positions.
 struct Pair {
-    float cost;
-    uint32_t start;
+    uint64_t order;  ///< The cost, then the start.
     uint32_t middle;
     uint32_t end;
 };
@@ -54,7 +53,7 @@ public:
 
 protected:
     /// The cost of merging the two parts of `pair`, if they merge.
-    virtual std::optional<float> cost(std::string_view pair, size_t middle, std::string& key) const = 0;
+    virtual std::optional<uint32_t> cost(std::string_view pair, size_t middle, std::string& key) const = 0;
 
     /// Whether a word that is a token is taken as it is.
     virtual bool takes_whole(std::string_view /*word*/) const { return false; }
@@ -103,13 +102,11 @@ private:
     void merge(Scratch& scratch) const {
         const std::string_view word = scratch.spelled;
         auto& [spelled, key, next, previous, heap, seen] = scratch;
-        const auto later = [](const Pair& a, const Pair& b) {
-            return a.cost != b.cost ? a.cost > b.cost : a.start > b.start;
-        };
+        const auto later = [](const Pair& a, const Pair& b) { return a.order > b.order; };
         const auto offer = [&](uint32_t start, uint32_t middle, uint32_t end) {
-            const std::optional<float> price = cost(word.substr(start, end - start), middle - start, key);
+            const std::optional<uint32_t> price = cost(word.substr(start, end - start), middle - start, key);
             if (!price) return;
-            heap.push_back({*price, start, middle, end});
+            heap.push_back({uint64_t{*price} << 32 | start, middle, end});
             std::push_heap(heap.begin(), heap.end(), later);
         };
         next.assign(word.size() + 1, 0);
@@ -121,7 +118,8 @@ private:
         }
         while (!heap.empty()) {
             std::pop_heap(heap.begin(), heap.end(), later);
-            const auto [price, start, middle, end] = heap.back();
+            const auto [order, middle, end] = heap.back();
+            const auto start = static_cast<uint32_t>(order);
             heap.pop_back();
             if (next[start] != middle || next[middle] != end) continue;
             next[start] = end;
@@ -159,7 +157,7 @@ public:
     BytePairSegmenter(const Metadata& metadata, const Vocabulary& vocabulary, const PreTokenizerRule& rule)
         : PairMerger(vocabulary), rule_(rule), pre_tokenizer_(rule) {
         const std::vector<std::string_view> merges = metadata.texts("tokenizer.ggml.merges");
-        constexpr size_t most_merges = size_t{1} << 24;  // each rank is an exact float
+        constexpr size_t most_merges = size_t{1} << 24;
         require(merges.size() <= most_merges, "the tokenizer has ", merges.size(), " merges; the limit is ",
                 most_merges);
         merges_ = StringTable(merges.size());
@@ -172,10 +170,10 @@ public:
     }
 
 private:
-    std::optional<float> cost(std::string_view pair, size_t middle, std::string& key) const override {
+    std::optional<uint32_t> cost(std::string_view pair, size_t middle, std::string& key) const override {
         key.assign(pair.substr(0, middle)).append(1, ' ').append(pair.substr(middle));
         const int rank = merges_.find(key);
-        return rank == StringTable::absent ? std::nullopt : std::optional(static_cast<float>(rank));
+        return rank == StringTable::absent ? std::nullopt : std::optional(static_cast<uint32_t>(rank));
     }
 
     bool takes_whole(std::string_view word) const override {
@@ -186,6 +184,12 @@ private:
     PreTokenizer pre_tokenizer_;
     StringTable merges_;
 };
+
+/// An integer that falls as `score` rises.
+uint32_t descending(float score) {
+    const auto bits = std::bit_cast<uint32_t>(score + 0.0F);  // the sum makes -0 into 0
+    return bits >> 31 != 0 ? bits : bits ^ 0x7FFFFFFF;
+}
 
 class SentencePieceSegmenter final : public PairMerger {
 public:
@@ -204,9 +208,9 @@ public:
     }
 
 private:
-    std::optional<float> cost(std::string_view pair, size_t /*middle*/, std::string& /*key*/) const override {
+    std::optional<uint32_t> cost(std::string_view pair, size_t /*middle*/, std::string& /*key*/) const override {
         const Token token = vocabulary().spellings.find(pair);
-        return token == no_token ? std::nullopt : std::optional(-scores_[token]);
+        return token == no_token ? std::nullopt : std::optional(descending(scores_[token]));
     }
 
     std::vector<float> scores_;
