@@ -53,7 +53,7 @@ public:
         const Members bare = defaults_;
         defaults_.emplace_back("tools", Value::none());
         defaults_.emplace_back("documents", Value::none());
-        if (!probe(greeting)) defaults_ = bare;
+        if (!probe(greeting, Form{})) defaults_ = bare;
     }
 
     MarkedText render(const Chat& chat) const {
@@ -70,7 +70,7 @@ private:
         bool arguments_are_text = false;
     };
 
-    std::optional<std::string> probe(const Chat& chat, Form form = {}) const {
+    std::optional<std::string> probe(const Chat& chat, Form form) const {
         try {
             return render_as(chat, form).text();
         } catch (const jinja::TemplateError&) {
