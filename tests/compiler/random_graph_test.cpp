@@ -7,10 +7,11 @@ namespace millrace::test {
 namespace {
 
 /// Operators over random views of all that exists so far, with their results in new temporaries or on top of old ones.
+/// Every value is positive, a product's after its sigmoid, so that no cancellation magnifies rounding.
 class RandomGraph {
 public:
     RandomGraph(Fixture& fixture, std::vector<Device*> devices, int rows) : f_(fixture), devices_(std::move(devices)) {
-        for (int i = 0; i < 2; ++i) values_.push_back(f_.input(rows, 64 + f_.below(9)));
+        for (int i = 0; i < 2; ++i) values_.push_back(f_.input(rows, 64 + f_.below(9), 0.2F, 1));
     }
 
     void grow(int nodes) {
@@ -47,12 +48,16 @@ private:
 
     Tensor operand_shaped(int rows, int columns) {
         const Tensor view = view_shaped(rows, columns);
-        return view ? view : f_.input(rows, columns);
+        return view ? view : f_.input(rows, columns, 0.2F, 1);
     }
 
-    void emit(const graph::Operator& op, const std::vector<Tensor>& inputs, const Tensor& x, int columns) {
-        Tensor output;
-        if (f_.below(3) == 0) output = columns == x.columns && f_.below(2) == 0 ? x : view_shaped(x.rows, columns);
+    /// Absent for a new temporary.
+    Tensor target_for(const Tensor& x, int columns) {
+        if (f_.below(3) != 0) return {};
+        return columns == x.columns && f_.below(2) == 0 ? x : view_shaped(x.rows, columns);
+    }
+
+    void emit(const graph::Operator& op, const std::vector<Tensor>& inputs, const Tensor& output) {
         const Tensor result = f_.graph.add(op, inputs, {output}).front();
         if (!output) values_.push_back(result);
     }
@@ -60,17 +65,22 @@ private:
     void add_node() {
         const Tensor x = any_view();
         switch (f_.below(6)) {
-            case 0: return emit(graph::Copy{}, {x}, x, x.columns);
-            case 1: return emit(graph::Unary{graph::Unary::Kind::Silu}, {x}, x, x.columns);
-            case 2: return emit(graph::Norm{x.columns, 0.1F}, {x, operand_shaped(1, x.columns)}, x, x.columns);
+            case 0: return emit(graph::Copy{}, {x}, target_for(x, x.columns));
+            case 1: return emit(graph::Unary{graph::Unary::Kind::Silu}, {x}, target_for(x, x.columns));
+            case 2:
+                return emit(graph::Norm{x.columns, 0.1F}, {x, operand_shaped(1, x.columns)}, target_for(x, x.columns));
             case 3: {
                 const int outputs = f_.below(2) == 0 ? x.columns : 32 + f_.below(70);
                 const Type type = x.columns % 32 == 0 ? Type::Q8_0 : Type::F32;
-                return emit(graph::Matmul{}, {f_.weight(type, outputs, x.columns), x}, x, outputs);
+                const Tensor target = target_for(x, outputs);
+                const Tensor product =
+                    f_.graph.add(graph::Matmul{}, {f_.weight(type, outputs, x.columns), x}, {target}).front();
+                return emit(graph::Unary{graph::Unary::Kind::Sigmoid}, {product}, target);
             }
             default: {
                 const Tensor y = operand_shaped(f_.below(4) == 0 ? 1 : x.rows, f_.below(4) == 0 ? 1 : x.columns);
-                return emit(graph::Binary{static_cast<graph::Binary::Kind>(f_.below(2))}, {x, y}, x, x.columns);
+                return emit(graph::Binary{static_cast<graph::Binary::Kind>(f_.below(2))}, {x, y},
+                            target_for(x, x.columns));
             }
         }
     }
@@ -118,8 +128,8 @@ TEST_P(RandomGraphs, MatchTheReferenceUnderRandomLimitsAndATinyCache) {
         }
         Executor executor({.poison = true, .max_plans = 1});
         for (const int index : {0, 1, 1, 0}) {
-            // A misplaced element errs by about 1, and a few products in a row by a few times what one does.
-            ASSERT_EQ(failure_of(fixtures[index], executor, 5 * check::tolerance::product), "")
+            // A misplaced element errs by about 1, and a chain of products by a little more than one of them does.
+            ASSERT_EQ(failure_of(fixtures[index], executor, 2 * check::tolerance::product), "")
                 << "seed " << seed << ", graph " << index;
         }
         EXPECT_EQ(executor.counters().evictions, 2U);
