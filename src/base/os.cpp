@@ -149,6 +149,24 @@ void rename(const std::string& from, const std::string& to) {
     check(::rename(from.c_str(), to.c_str()) == 0, "write", to);
 }
 
+void link_or_copy(const std::string& from, const std::string& to) {
+    os::remove(to);
+    if (::link(real_path(from).c_str(), to.c_str()) == 0) return;
+    AtomicFile copy(to);
+    copy.write(MappedFile(from).bytes());
+    copy.commit();
+}
+
+uint64_t folder_size(const std::string& path) {
+    uint64_t size = 0;
+    for (const std::string& name : list_folder(path)) {
+        const std::string entry = cat(path, '/', name);
+        struct stat status{};
+        if (::lstat(entry.c_str(), &status) == 0) size += S_ISDIR(status.st_mode) ? folder_size(entry) : status.st_size;
+    }
+    return size;
+}
+
 std::string read_file(const std::string& path, size_t limit) {
     return read_all(Descriptor(path, O_RDONLY).get(), path, limit);
 }

@@ -51,6 +51,12 @@ void remove(const std::string& path);
 /// Replaces `to`, in one step.
 void rename(const std::string& from, const std::string& to);
 
+/// Gives a file a second name, or where the file systems cannot, makes a copy. It replaces `to`.
+void link_or_copy(const std::string& from, const std::string& to);
+
+/// The bytes of all the files under a folder.
+uint64_t folder_size(const std::string& path);
+
 inline constexpr size_t default_read_limit = size_t{1} << 30;
 
 /// A whole file or pipe, as it is. One of more than `limit` bytes is refused.

@@ -9,6 +9,7 @@
 #include "base/numbers.h"
 #include "base/os.h"
 #include "formats/impostors.h"
+#include "formats/names.h"
 
 namespace millrace {
 namespace {
@@ -125,7 +126,7 @@ bool is_known(Type type) {
                                                       {27, "I64"},   {28, "F64"},   {29, "IQ1_M"},   {34, "TQ1_0"},
                                                       {35, "TQ2_0"}, {40, "NVFP4"}, {41, "Q1_0"},    {42, "Q2_0"}};
     std::string supported;
-    for (const TypeInfo& type : weight_types()) supported += cat(supported.empty() ? "" : ", ", type.name);
+    for (const TypeInfo& type : weight_types()) formats::add_to_list(supported, type.name);
     fail("the tensor ", printable(tensor), " has the ",
          others.contains(number) ? cat("unsupported type ", others.at(number)) : cat("unknown type ", number),
          "; the supported types are ", supported);
@@ -287,6 +288,7 @@ Gguf Gguf::from_bytes(std::string bytes, const std::string& name) {
 
 void Gguf::add(Shard& shard) {
     if (shard.index == 0) metadata_ = std::move(shard.metadata);
+    shard_paths_.push_back(shard.path);
     if (shard.file) files_.push_back(shard.file);
     for (auto& [tensor, offset] : shard.tensors) {
         require(!positions_.contains(tensor.name) && !unknown_types_.contains(tensor.name), shard.path,

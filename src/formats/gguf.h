@@ -47,6 +47,7 @@ public:
 
     /// What to call the model in messages.
     [[nodiscard]] const std::string& path() const { return path_; }
+    [[nodiscard]] const std::vector<std::string>& shard_paths() const { return shard_paths_; }
     [[nodiscard]] const Metadata& metadata() const { return metadata_; }
     [[nodiscard]] std::string_view architecture() const { return metadata_.text("general.architecture"); }
 
@@ -73,6 +74,7 @@ private:
     void add_shards(Shard& named);
 
     std::string path_;
+    std::vector<std::string> shard_paths_;
     Metadata metadata_;
     std::vector<GgufTensor> tensors_;
     std::map<std::string, size_t, std::less<>> positions_;

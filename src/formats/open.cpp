@@ -1,7 +1,92 @@
 #include "formats/open.h"
 
-namespace millrace {
+#include <algorithm>
 
-Gguf open_model(const std::string& model, const Progress& /*progress*/) { return Gguf::open(model); }
+#include "base/error.h"
+#include "base/log.h"
+#include "base/os.h"
+#include "formats/convert/convert.h"
+#include "formats/fetch.h"
+#include "formats/hub/choice.h"
+#include "formats/mixes.h"
+#include "formats/names.h"
+
+namespace millrace {
+namespace {
+
+using namespace formats;
+
+/// A path that exists is never taken for a name on the hub, nor is the name of a GGUF file.
+std::optional<HubName> hub_name(const std::string& model) {
+    return os::exists(model) || model.ends_with(".gguf") ? std::nullopt : HubName::parse(model);
+}
+
+bool is_checkpoint(const std::string& model) {
+    const auto is_weights = [](const std::string& name) { return name.contains(".safetensors"); };
+    const std::vector<std::string> names = os::list_folder(model);
+    return std::ranges::any_of(names, is_weights) ||
+           (std::ranges::contains(names, "config.json") && list_ggufs(names).empty());
+}
+
+std::string only_gguf_in(const std::string& folder) {
+    const std::vector<std::string> names = os::list_folder(folder);
+    const std::string models = list_ggufs(names);
+    require(!models.empty(), folder, " is a folder with neither safetensors nor a GGUF file");
+    require(!models.contains(", "), folder, " holds several GGUF models; name the file of one: ", models);
+    return cat(folder, '/', choose_gguf(names, "").paths.front());
+}
+
+std::string locate(const std::string& model, const Progress& progress) {
+    if (const auto name = hub_name(model)) return fetch(*name, progress);
+    require(os::exists(model), "there is no file or folder '", model,
+            "'; a model on the hub is named owner/name[:QUANT]");
+    if (!os::is_folder(model)) return model;
+    return is_checkpoint(model) ? convert_folder(model, progress) : only_gguf_in(model);
+}
+
+Draft draft_for_output(const std::string& model, const std::string& output, const Progress& progress) {
+    const std::string replaced = os::exists(output) ? os::real_path(output) : "";
+    const auto spare = [&](const std::string& source) {
+        require<UsageError>(!os::exists(source) || os::real_path(source) != replaced, output,
+                            " is a file of the model itself; name another for the output");
+    };
+    if (is_checkpoint(model)) {
+        for (const std::string& name : os::list_folder(model)) {
+            if (!name.ends_with(".gguf")) spare(cat(model, '/', name));
+        }
+        return convert(model, os::name_of(os::real_path(model)));
+    }
+    const Gguf source = open_model(model, progress);
+    std::ranges::for_each(source.shard_paths(), spare);
+    return draft_of(source);
+}
+
+}  // namespace
+
+Gguf open_model(const std::string& model, const Progress& progress) { return Gguf::open(locate(model, progress)); }
+
+std::string pull_model(const std::string& model, const Progress& progress) {
+    try {
+        if (const auto name = hub_name(model)) return Gguf::open(fetch_latest(*name, progress)).path();
+    } catch (const HubUnreachable& error) {
+        const Gguf stored = open_model(model, progress);
+        notice("using the copy on this computer, since ", error.what());
+        return stored.path();
+    }
+    return open_model(model, progress).path();
+}
+
+void quantize_model(const std::string& model, const std::string& output, const std::string& mix,
+                    const Progress& progress, int threads) {
+    const std::string_view name = mix_name(mix);
+    const Draft draft = draft_for_output(model, output, progress);
+    const auto is_rounded = [](const auto& entry) {
+        return is_quantized(entry.second.type) && entry.second.type != Type::MXFP4;
+    };
+    if (name.contains('Q') && std::ranges::any_of(draft.tensors, is_rounded)) {
+        notice(model, " is quantised already; its unquantised weights would give a better result");
+    }
+    write_draft(draft, name, output, progress, threads);
+}
 
 }  // namespace millrace

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+
+#include "formats/draft.h"
+#include "formats/safetensors.h"
+
+namespace millrace::formats {
+
+/// The mapped safetensors files of a Hugging Face folder.
+class Checkpoint {
+public:
+    explicit Checkpoint(const std::string& folder);
+
+    [[nodiscard]] const std::map<std::string, SafeTensor>& tensors() const { return tensors_; }
+
+    /// A tensor of floats, or the NAME_blocks of an MXFP4 tensor joined with its NAME_scales. It outlives this object.
+    [[nodiscard]] LazyTensor open(const SafeTensor& tensor) const;
+
+private:
+    [[nodiscard]] LazyTensor open_mxfp4(const SafeTensor& blocks) const;
+
+    std::map<std::string, SafeTensor> tensors_;
+    std::shared_ptr<std::vector<std::unique_ptr<os::MappedFile>>> files_;
+};
+
+}  // namespace millrace::formats

@@ -1,0 +1,205 @@
+#include "formats/convert/convert.h"
+
+#include <algorithm>
+#include <charconv>
+
+#include "base/error.h"
+#include "formats/convert/checkpoint.h"
+#include "formats/convert/family.h"
+#include "formats/convert/vocabulary.h"
+#include "formats/mixes.h"
+#include "formats/names.h"
+
+namespace millrace::formats {
+namespace {
+
+constexpr int64_t most_tokens = 1 << 22;
+
+/// A checkpoint's name for a tensor, in the form of a rule.
+struct TensorName {
+    explicit TensorName(std::string_view name) {
+        constexpr std::array<std::string_view, 4> wrappers{"model", "language_model", "backbone", "bert"};
+        for (std::string_view part : split(name, '.')) {
+            if (pattern.empty() && std::ranges::contains(wrappers, part)) continue;
+            int number = 0;
+            const auto [end, error] = std::from_chars(part.begin(), part.end(), number);
+            if (error == std::errc() && end == part.end() && number >= 0) {
+                numbers.push_back(number);
+                part = "#";
+            }
+            if (part == "gamma") part = "weight";
+            if (part == "beta") part = "bias";
+            pattern.append(pattern.empty() ? "" : ".").append(part);
+        }
+    }
+
+    /// Towers for images and sound, and heads that serve only training or drafting.
+    [[nodiscard]] bool is_beside_text_model() const {
+        constexpr std::array parts{"vis",  "audio_", "embed_vision", "embed_audio", "multi_modal_projector",
+                                   "mtp.", "cls."};
+        return std::ranges::any_of(parts, [&](const char* part) { return pattern.starts_with(part); });
+    }
+
+    [[nodiscard]] bool matches(const Rule& rule) const {
+        if (!pattern.starts_with(rule.from)) return false;
+        const std::string_view suffix = std::string_view(pattern).substr(rule.from.size());
+        return suffix.empty() || suffix == ".weight" || suffix == ".bias";
+    }
+
+    [[nodiscard]] std::string renamed(const Rule& rule) const {
+        const std::string suffix = rule.to.contains('.') ? "" : pattern.substr(rule.from.size());
+        return cat(numbers.empty() ? "" : cat("blk.", numbers[0], '.'), rule.to, suffix);
+    }
+
+    std::string pattern;
+    std::vector<int> numbers;  ///< the layer, and then the expert
+};
+
+/// Tensors by their GGUF name and their expert, which is -1 for one that is whole.
+using Pieces = std::map<std::string, std::map<int, LazyTensor>>;
+
+void apply_rules(const Conversion& conversion, const Checkpoint& checkpoint, const SafeTensor& tensor, Pieces& pieces) {
+    const TensorName name(tensor.name);
+    if (name.is_beside_text_model()) return;
+    bool known = false;
+    for (const Rule& rule : conversion.rules) {
+        if (!name.matches(rule)) continue;
+        known = true;
+        if (rule.to.empty()) continue;
+        require(name.numbers.empty() || name.numbers[0] < conversion.layers, "config.json has only ", conversion.layers,
+                " layers");
+        const LazyTensor source = checkpoint.open(tensor);
+        const int expert = name.numbers.size() > 1 ? name.numbers[1] : -1;
+        require(pieces[name.renamed(rule)].emplace(expert, rule.transform ? rule.transform(source) : source).second,
+                "another tensor has the same meaning");
+    }
+    require(known, "the architecture ", conversion.architecture, " has no place for it");
+}
+
+LazyTensor join(const std::string& name, std::map<int, LazyTensor>& pieces) {
+    if (pieces.size() == 1 && pieces.contains(-1)) return pieces[-1];
+    std::vector<LazyTensor> experts;
+    for (auto& [expert, matrix] : pieces) {
+        require(expert == std::ssize(experts), "expert ", experts.size(), " of ", name, " is missing");
+        experts.push_back(std::move(matrix));
+    }
+    return stack(std::move(experts));
+}
+
+std::map<std::string, LazyTensor> convert_tensors(const Conversion& conversion, const Checkpoint& checkpoint) {
+    Pieces pieces;
+    for (const auto& [name, tensor] : checkpoint.tensors()) {
+        try {
+            apply_rules(conversion, checkpoint, tensor, pieces);
+        } catch (const Error& error) {
+            fail("cannot convert the tensor ", printable(name), ": ", error.what());
+        }
+    }
+    std::map<std::string, LazyTensor> tensors = conversion.made;
+    for (auto& [name, parts] : pieces) {
+        const LazyTensor tensor = join(name, parts);
+        tensors[name] = is_weight_matrix(name, tensor.rows()) ? tensor : from_values(values_of(tensor), tensor.extents);
+    }
+    require(tensors.contains("token_embd.weight"), "the checkpoint lacks the tokens' embeddings");
+    return tensors;
+}
+
+bool are_equal(const LazyTensor& first, const LazyTensor& second) {
+    if (first.type != second.type || first.extents != second.extents) return false;
+    std::vector<std::byte> one(first.row_bytes());
+    std::vector<std::byte> other(one.size());
+    for (int64_t row = 0; row < first.rows() && one == other; ++row) {
+        first.read(row, one.data());
+        second.read(row, other.data());
+    }
+    return one == other;
+}
+
+/// In GGUF, a model with no head of its own uses its embeddings.
+void settle_head(const Conversion& conversion, std::map<std::string, LazyTensor>& tensors) {
+    const auto head = tensors.find("output.weight");
+    const bool embeds = conversion.keys.has("pooling_type");
+    if (head == tensors.end()) {
+        require(embeds || conversion.config["tie_word_embeddings"].flag(true),
+                "the checkpoint lacks lm_head.weight, and config.json does not tie it to the embeddings");
+    } else if (embeds || are_equal(head->second, tensors.at("token_embd.weight"))) {
+        tensors.erase(head);
+    }
+}
+
+/// GGUF's number for the way that a sentence-transformers Pooling module pools.
+int pooling_type(const Json& settings) {
+    constexpr std::array<std::string_view, 3> modes{"mean", "cls", "lasttoken"};
+    constexpr std::array<std::string_view, 3> flags{"pooling_mode_mean_tokens", "pooling_mode_cls_token",
+                                                    "pooling_mode_lasttoken"};
+    std::vector<int64_t> chosen;
+    for (const Json& setting : settings.members()) {
+        if (setting.key() == "pooling_mode") {
+            chosen.push_back(std::ranges::find(modes, setting.text()) - modes.begin());
+        } else if (setting.key().starts_with("pooling_mode_") && setting.flag()) {
+            chosen.push_back(std::ranges::find(flags, setting.key()) - flags.begin());
+        }
+    }
+    if (chosen.size() != 1 || chosen[0] == std::ssize(modes))
+        settings.refuse("it must pool by one of mean, cls and lasttoken");
+    return static_cast<int>(chosen[0]) + 1;
+}
+
+void describe_pooling(const std::string& folder, Conversion& conversion) {
+    // Given a bare encoder, sentence-transformers takes the mean.
+    if (!conversion.keys.flag("attention.causal", true)) conversion.keys.set_integer("pooling_type", 1);
+    for (const Json& module : Json::read(folder + "/modules.json").elements()) {
+        const std::string_view type = module["type"].text();
+        if (type.ends_with(".Transformer") || type.ends_with(".Normalize")) continue;
+        if (!type.ends_with(".Pooling"))
+            module["type"].refuse("only Transformer, Pooling and Normalize modules are supported");
+        if (!stays_inside(module["path"].text())) module["path"].refuse("it must lie inside the model's folder");
+        const std::string path = cat(folder, '/', module["path"].text(), "/config.json");
+        const Json settings = Json::read(path);
+        require(static_cast<bool>(settings), path, " is missing");
+        conversion.keys.set_integer("pooling_type", pooling_type(settings));
+    }
+}
+
+}  // namespace
+
+bool is_settings_file(std::string_view path) {
+    constexpr std::array<std::string_view, 9> names{"config.json",
+                                                    "generation_config.json",
+                                                    "tokenizer.json",
+                                                    "tokenizer_config.json",
+                                                    "special_tokens_map.json",
+                                                    "chat_template.jinja",
+                                                    "chat_template.json",
+                                                    "modules.json",
+                                                    "model.safetensors.index.json"};
+    return std::ranges::contains(names, path) || path.ends_with("_Pooling/config.json");
+}
+
+void check_settings(const std::string& folder) {
+    Conversion conversion(folder);
+    describe_pooling(folder, conversion);
+    Metadata unused;
+    const Json size = conversion.config["vocab_size"];
+    if (size) convert_tokenizer(folder, conversion.config, size.integer_in(1, most_tokens), unused);
+}
+
+Draft convert(const std::string& folder, std::string_view name) {
+    Conversion conversion(folder);
+    describe_pooling(folder, conversion);
+    Draft draft{.tensors = convert_tensors(conversion, Checkpoint(folder))};
+    settle_head(conversion, draft.tensors);
+    const int64_t tokens = draft.tensors.at("token_embd.weight").rows();
+    require(tokens <= most_tokens, "the model embeds ", tokens, " tokens, and the limit is ", most_tokens);
+    conversion.keys.set_integer("vocab_size", tokens);
+
+    draft.metadata.set_text("general.architecture", conversion.architecture);
+    draft.metadata.set_text("general.name", name);
+    draft.metadata.set_text("general.type", "model");
+    for (const auto& [key, value] : conversion.keys.values())
+        draft.metadata.set(cat(conversion.architecture, '.', key), value);
+    convert_tokenizer(folder, conversion.config, tokens, draft.metadata);
+    return draft;
+}
+
+}  // namespace millrace::formats

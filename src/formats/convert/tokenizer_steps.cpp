@@ -1,0 +1,127 @@
+#include "formats/convert/tokenizer_steps.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+
+namespace millrace::formats {
+namespace {
+
+constexpr std::string_view unknown_reason = "GGUF has no name for such a tokenizer; use a GGUF file of this model";
+
+struct KnownPipeline {
+    std::string_view name;
+    std::vector<std::string> patterns;
+    bool composes = false;        ///< normalises to NFC
+    bool ignores_merges = false;  ///< takes a word that is a token whole
+};
+
+constexpr const char* gpt2_pattern = R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
+
+std::vector<KnownPipeline> known_pipelines() {
+    const std::string contraction = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
+    const std::string lead = R"([^\r\n\p{L}\p{N}]?)";
+    const std::string spaces = R"(|\s*[\r\n]+|\s+(?!\S)|\s+)";
+    const auto gpt4 = [&](std::string_view digits) {
+        return cat(contraction, '|', lead, R"(\p{L}+|)", digits, R"(| ?[^\s\p{L}\p{N}]+[\r\n]*)", spaces);
+    };
+    const auto gpt4o = [&](std::string_view ending, std::string_view digits) {
+        const std::string upper = R"([\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}])";
+        const std::string lower = R"([\p{Ll}\p{Lm}\p{Lo}\p{M}])";
+        return cat(lead, upper, '*', lower, '+', ending, '|', lead, upper, '+', lower, '*', ending, '|', digits,
+                   R"(| ?[^\s\p{L}\p{N}]+[\r\n/]*)", spaces);
+    };
+    const std::string qwen35 =
+        cat(contraction, '|', lead, R"([\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*)", spaces);
+    return {
+        {"gpt-2", {gpt2_pattern}},
+        {"olmo", {gpt2_pattern}, true},
+        {"smollm", {R"(\p{N})", gpt2_pattern}},
+        {"dbrx", {gpt4(R"(\p{N}{1,3})")}},
+        {"llama-bpe", {gpt4(R"(\p{N}{1,3})")}, false, true},
+        {"stablelm2", {gpt4(R"(\p{N})")}},
+        {"qwen2", {gpt4(R"(\p{N})")}, true},
+        {"qwen35", {qwen35}, true},
+        // In GPT-4o's vocabulary the merges reach every token, so the two ways agree.
+        {"gpt-4o", {gpt4o(contraction + '?', R"(\p{N}{1,3})")}},
+        {"gpt-4o", {gpt4o(contraction + '?', R"(\p{N}{1,3})")}, false, true},
+        {"tekken", {gpt4o("", R"(\p{N})")}, false, true},
+    };
+}
+
+bool is(const Json& step, std::string_view type) { return step["type"].text() == type; }
+
+/// The pattern at whose matches a step cuts; none if it does not cut.
+std::string pattern_of(const Json& step) {
+    if (is(step, "ByteLevel") && !step["add_prefix_space"].flag())
+        return step["use_regex"].flag(true) ? gpt2_pattern : "";
+    if (is(step, "Digits") && step["individual_digits"].flag()) return R"(\p{N})";
+    // Removing what does not match is the same as isolating the matches, for patterns that match everywhere.
+    const std::string_view isolates = step["invert"].flag() ? "Removed" : "Isolated";
+    if (!is(step, "Split") || step["behavior"].text() != isolates || !step["pattern"]["Regex"])
+        step.refuse(unknown_reason);
+    return std::string(step["pattern"]["Regex"].text());
+}
+
+}  // namespace
+
+std::vector<Json> steps_of(const Json& stage, std::string_view list_key) {
+    if (!stage) return {};
+    if (!is(stage, "Sequence")) return {stage};
+    std::vector<Json> steps;
+    for (const Json& inner : stage[list_key].elements())
+        std::ranges::move(steps_of(inner, list_key), std::back_inserter(steps));
+    return steps;
+}
+
+std::string_view pre_tokenizer_name(const Json& tokenizer) {
+    KnownPipeline found{.ignores_merges = tokenizer["model"]["ignore_merges"].flag()};
+    for (const Json& step : steps_of(tokenizer["normalizer"], "normalizers")) {
+        if (!is(step, "NFC")) step.refuse(unknown_reason);
+        found.composes = true;
+    }
+    bool byte_level = false;
+    for (const Json& step : steps_of(tokenizer["pre_tokenizer"], "pretokenizers")) {
+        byte_level |= is(step, "ByteLevel");
+        if (std::string pattern = pattern_of(step); !pattern.empty()) found.patterns.push_back(std::move(pattern));
+    }
+    for (const KnownPipeline& known : known_pipelines()) {
+        const bool same_options = known.composes == found.composes && known.ignores_merges == found.ignores_merges;
+        if (byte_level && same_options && known.patterns == found.patterns) return known.name;
+    }
+    tokenizer["pre_tokenizer"].refuse(unknown_reason);
+}
+
+bool adds_space_prefix(const Json& tokenizer) {
+    bool prefix = false;
+    bool replaces_spaces = false;
+    for (const Json& step : steps_of(tokenizer["normalizer"], "normalizers")) {
+        const bool prepends = is(step, "Prepend") && step["prepend"].text() == "▁";
+        const bool replaces =
+            is(step, "Replace") && step["pattern"]["String"].text("") == " " && step["content"].text() == "▁";
+        if (!prepends && !replaces) step.refuse(unknown_reason);
+        prefix |= prepends;
+        replaces_spaces |= replaces;
+    }
+    for (const Json& step : steps_of(tokenizer["pre_tokenizer"], "pretokenizers")) {
+        // Gemma cuts at spaces after its normaliser has replaced them all, which is no cut.
+        if (replaces_spaces && is(step, "Split") && step["pattern"]["String"].text("") == " ") continue;
+        if (!is(step, "Metaspace") || step["replacement"].text() != "▁") step.refuse(unknown_reason);
+        prefix |= step["prepend_scheme"].text("always") != "never" && step["add_prefix_space"].flag(true);
+        replaces_spaces = true;
+    }
+    if (!replaces_spaces) tokenizer["pre_tokenizer"].refuse(unknown_reason);
+    return prefix;
+}
+
+Json word_piece_normalizer(const Json& tokenizer) {
+    const Json normalizer = tokenizer["normalizer"];
+    const bool usual = normalizer["clean_text"].flag() && normalizer["handle_chinese_chars"].flag();
+    if (!usual || !is(normalizer, "BertNormalizer")) normalizer.refuse(unknown_reason);
+    if (!is(tokenizer["pre_tokenizer"], "BertPreTokenizer")) tokenizer["pre_tokenizer"].refuse(unknown_reason);
+    const Json prefix = tokenizer["model"]["continuing_subword_prefix"];
+    if (prefix.text("##") != "##") prefix.refuse(unknown_reason);
+    return normalizer;
+}
+
+}  // namespace millrace::formats

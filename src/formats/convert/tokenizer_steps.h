@@ -1,0 +1,24 @@
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "formats/json.h"
+
+/// tokenizer.json describes a pipeline of steps, where GGUF names one of a few. These recognise the pipeline by its
+/// structure, and refuse any other.
+namespace millrace::formats {
+
+/// A stage as a flat list, whose Sequences keep their steps under `list_key`.
+std::vector<Json> steps_of(const Json& stage, std::string_view list_key);
+
+/// The tokenizer.ggml.pre of a byte-level BPE.
+std::string_view pre_tokenizer_name(const Json& tokenizer);
+
+/// Whether a SentencePiece-style tokenizer puts a space before a text.
+bool adds_space_prefix(const Json& tokenizer);
+
+/// The BertNormalizer of a WordPiece tokenizer.
+Json word_piece_normalizer(const Json& tokenizer);
+
+}  // namespace millrace::formats

@@ -1,0 +1,172 @@
+#include "formats/fetch.h"
+
+#include <algorithm>
+
+#include "base/os.h"
+#include "formats/convert/convert.h"
+#include "formats/hub/choice.h"
+#include "formats/mixes.h"
+#include "formats/store.h"
+
+namespace millrace::formats {
+namespace {
+
+std::string stamp_of(const RemoteFile& file) { return cat(file.path, ' ', file.digest, '\n'); }
+
+/// Relative paths, down to the folders that hold a model's shards or modules.
+std::vector<std::string> files_under(const std::string& folder) {
+    std::vector<std::string> paths;
+    for (const std::string& name : os::list_folder(folder)) {
+        paths.push_back(name);
+        if (name.starts_with('.') || name == "lost+found") continue;
+        for (const std::string& inner : os::list_folder(cat(folder, '/', name))) paths.push_back(cat(name, '/', inner));
+    }
+    return paths;
+}
+
+bool is_converted_from(std::string_view path) {
+    return is_settings_file(path) || (path.ends_with(".safetensors") && !path.contains('/'));
+}
+
+/// Makes the model unless it is there. `make` leaves it whole in its folder, and sets its file.
+std::string keep(StoredModel model, const std::string& quant, bool is_default,
+                 const std::function<void(StoredModel&)>& make) {
+    const auto earlier_default = find_stored(model.source, "");
+    if (!model.is_ready()) {
+        model.quant = quant;
+        model.file.clear();
+        model.save();
+        make(model);
+    }
+    model.is_default = is_default || (earlier_default && earlier_default->quant == model.quant);
+    model.publish();
+    return model.path();
+}
+
+void write_converted(const Draft& draft, StoredModel& model, const Progress& progress) {
+    write_draft(draft, model.quant, model.folder + "/model.gguf", progress);
+    model.quant = plan_types(draft, model.quant).name;
+    model.converter = converter_version;
+    model.file = "model.gguf";
+}
+
+std::string fetch_gguf(Repository& repository, const HubName& name, const GgufChoice& choice) {
+    std::string stamp;
+    for (const std::string& path : choice.paths) stamp += stamp_of(*repository.find(path));
+    return keep(StoredModel::at(name.repository, stamp), choice.quant, name.quant.empty(), [&](StoredModel& model) {
+        for (const std::string& path : choice.paths) {
+            repository.download(*repository.find(path), cat(model.folder, '/', os::name_of(path)));
+        }
+        model.file = os::name_of(choice.paths.front());
+        model.converter = 0;
+    });
+}
+
+/// The small files come first, so that a model that cannot be converted is refused before its weights are fetched.
+void download_checkpoint(Repository& repository, const std::string& folder) {
+    const RemoteFile* single = repository.find("model.safetensors");
+    for (const RemoteFile& file : repository.files()) {
+        const bool is_needless_index = single != nullptr && file.path.ends_with(".index.json");
+        if (is_settings_file(file.path) && !is_needless_index) repository.download(file, cat(folder, '/', file.path));
+    }
+    check_settings(folder);
+    for (const std::string& name : weight_files(folder)) {
+        const RemoteFile* file = repository.find(name);
+        require(file != nullptr, "the repository lacks ", printable(name));
+        repository.download(*file, cat(folder, '/', name));
+    }
+}
+
+std::string fetch_checkpoint(Repository& repository, const HubName& name, const Progress& progress) {
+    const std::string quant(name.quant.empty() ? "" : mix_name(name.quant));
+    std::string stamp = quant;
+    for (const RemoteFile& file : repository.files()) stamp += is_converted_from(file.path) ? stamp_of(file) : "";
+    return keep(StoredModel::at(name.repository, stamp), quant, quant.empty(), [&](StoredModel& model) {
+        const std::string folder = model.folder + "/checkpoint";
+        download_checkpoint(repository, folder);
+        write_converted(convert(folder, os::name_of(name.repository)), model, progress);
+        os::remove(folder);
+    });
+}
+
+std::string fetch_locked(const HubName& name, const Progress& progress) {
+    Repository repository(name.repository, progress);
+    std::vector<std::string> paths;
+    for (const RemoteFile& file : repository.files()) paths.push_back(file.path);
+    if (const GgufChoice choice = choose_gguf(paths, name.quant); !choice.paths.empty())
+        return fetch_gguf(repository, name, choice);
+    const auto has = [&](std::string_view path) { return repository.find(path) != nullptr; };
+    if (has("config.json") && (has("model.safetensors") || has("model.safetensors.index.json"))) {
+        require(has("tokenizer.json"), name.repository, " has no tokenizer.json; use a GGUF file of this model");
+        return fetch_checkpoint(repository, name, progress);
+    }
+    const std::string others = list_ggufs(paths);
+    require(!others.empty(), name.repository, " has neither GGUF files nor safetensors with a config.json");
+    fail(name.repository, name.quant.empty() ? " has no usual quantisation" : " has no file for " + name.quant,
+         "; put a part of one of these names after a colon: ", others);
+}
+
+/// Quantises the model that was converted at its own precision, which spares a second download.
+std::string quantize_stored(const HubName& name, const StoredModel& whole, const Progress& progress) {
+    const std::string quant(mix_name(name.quant));
+    return keep(StoredModel::at(name.repository, whole.folder + quant), quant, false,
+                [&](StoredModel& model) { write_converted(draft_of(Gguf::open(whole.path())), model, progress); });
+}
+
+/// What Hugging Face's own tools fetched, if it is the model that `name` asks for.
+std::optional<std::string> from_shared_cache(const HubName& name, const Progress& progress) {
+    const std::string root = shared_cache_folder(name.repository);
+    if (!os::exists(root + "/refs/main")) return std::nullopt;
+    const std::string commit = os::read_text(root + "/refs/main", 256);
+    const std::string snapshot = cat(root, "/snapshots/", commit.substr(0, commit.find('\n')));
+    const std::vector<std::string> paths = files_under(snapshot);
+    const GgufChoice choice = choose_gguf(paths, name.quant);
+    if (!choice.paths.empty()) return cat(snapshot, '/', choice.paths.front());
+    const auto has = [&](std::string_view path) { return std::ranges::contains(paths, path); };
+    // Those tools fetch only the files that they use, and without one of these the ends or the pooling may be lost.
+    if (!has("generation_config.json") && !has("modules.json")) return std::nullopt;
+    if (!has("config.json") || !has("tokenizer.json") || !has(weight_files(snapshot).front())) return std::nullopt;
+    const std::string quant(name.quant.empty() ? "" : mix_name(name.quant));
+    return keep(StoredModel::at(name.repository, snapshot + quant), quant, quant.empty(), [&](StoredModel& model) {
+        write_converted(convert(snapshot, os::name_of(name.repository)), model, progress);
+    });
+}
+
+}  // namespace
+
+std::string fetch_latest(const HubName& name, const Progress& progress) {
+    const os::FileLock lock(store_lock_path(name.repository), "fetching " + name.repository);
+    return fetch_locked(name, progress);
+}
+
+std::string fetch(const HubName& name, const Progress& progress) {
+    if (const auto stored = find_stored(name.repository, name.quant)) return stored->path();
+    const os::FileLock lock(store_lock_path(name.repository), "fetching " + name.repository);
+    if (const auto stored = find_stored(name.repository, name.quant)) return stored->path();
+    if (const auto whole = find_stored(name.repository, ""); whole && whole->converter != 0) {
+        return quantize_stored(name, *whole, progress);
+    }
+    try {
+        return fetch_locked(name, progress);
+    } catch (const HubUnreachable& error) {
+        if (const auto path = from_shared_cache(name, progress)) return *path;
+        fail(name.repository, name.quant.empty() ? "" : ":", name.quant, " is not on this computer, and ",
+             error.what());
+    }
+}
+
+std::string convert_folder(const std::string& folder, const Progress& progress) {
+    const std::string source = os::real_path(folder);
+    std::string stamp;
+    for (const std::string& name : files_under(source)) {
+        const std::string path = cat(source, '/', name);
+        if (is_converted_from(name)) stamp += cat(name, ' ', os::file_size(path), ' ', os::modified_time(path), '\n');
+    }
+    if (const StoredModel model = StoredModel::at(source, stamp); model.is_ready()) return model.path();
+    const Draft draft = convert(folder, os::name_of(source));
+    const os::FileLock lock(store_lock_path(source), "converting " + source);
+    return keep(StoredModel::at(source, stamp), "", true,
+                [&](StoredModel& model) { write_converted(draft, model, progress); });
+}
+
+}  // namespace millrace::formats

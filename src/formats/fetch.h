@@ -1,0 +1,20 @@
+#pragma once
+
+#include <string>
+
+#include "base/progress.h"
+#include "formats/hub/repository.h"
+
+/// Each of these brings a model into the store if it is not there, and returns the path of its GGUF file.
+namespace millrace::formats {
+
+/// Asks the hub, and fetches only if the model's files have changed.
+std::string fetch_latest(const HubName& name, const Progress& progress);
+
+/// Uses the network only for a model that this computer does not have.
+std::string fetch(const HubName& name, const Progress& progress);
+
+/// Converts again when the folder's files have changed.
+std::string convert_folder(const std::string& folder, const Progress& progress);
+
+}  // namespace millrace::formats

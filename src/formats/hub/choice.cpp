@@ -1,0 +1,75 @@
+#include "formats/hub/choice.h"
+
+#include <algorithm>
+#include <array>
+#include <map>
+
+#include "formats/metadata.h"
+#include "formats/names.h"
+
+namespace millrace::formats {
+namespace {
+
+/// About four bits a weight serves most people best; after those, quality comes before size.
+constexpr std::array usual_quants{"Q4_K_M", "Q4_K", "Q4_K_XL", "MXFP4",  "MXFP4_MOE", "Q4_K_S", "IQ4_XS", "IQ4_NL",
+                                  "Q4_0",   "Q4_1", "Q5_K_M",  "Q5_K_S", "Q5_0",      "Q5_1",   "Q6_K",   "Q8_0",
+                                  "BF16",   "F16",  "FP16",    "F32",    "Q3_K_L",    "Q3_K_M", "Q3_K_S", "Q2_K"};
+
+/// Each model's files, by its path without the shard's mark and the extension.
+std::map<std::string, std::vector<std::string>> models_among(std::vector<std::string> paths) {
+    constexpr std::string_view mark = "-00001-of-00002";
+    std::ranges::sort(paths);
+    std::map<std::string, std::vector<std::string>> models;
+    for (const std::string& path : paths) {
+        const std::string name = upper_case(split(path, '/').back());
+        const bool is_companion = name.contains("MMPROJ") || name.starts_with("IMATRIX") || name.starts_with("MTP-");
+        if (!name.ends_with(".GGUF") || is_companion) continue;
+        std::string stem = path.substr(0, path.rfind('.'));
+        if (stem.size() > mark.size() && stem.rfind("-of-") == stem.size() - 9 &&
+            stem[stem.size() - mark.size()] == '-') {
+            stem.resize(stem.size() - mark.size());
+        }
+        models[stem].push_back(path);
+    }
+    return models;
+}
+
+/// As a whole word: F16 is not in BF16, nor Q2_K in Q2_K_L.
+bool mentions(std::string_view stem, std::string_view quant) {
+    const std::string name = '/' + upper_case(stem) + '/';
+    for (size_t at = name.find(quant); at != std::string::npos; at = name.find(quant, at + 1)) {
+        if (std::string_view("/-._").contains(name[at - 1]) &&
+            std::string_view("/-.").contains(name[at + quant.size()]))
+            return true;
+    }
+    return false;
+}
+
+}  // namespace
+
+GgufChoice choose_gguf(const std::vector<std::string>& paths, const std::string& quant) {
+    const auto models = models_among(paths);
+    const auto named = [&](const std::string& wanted) {
+        GgufChoice choice{wanted};
+        size_t shortest = SIZE_MAX;
+        for (const auto& [stem, files] : models) {
+            if (!mentions(stem, wanted) || stem.size() >= shortest) continue;
+            shortest = stem.size();
+            choice.paths = files;
+        }
+        return choice;
+    };
+    if (!quant.empty()) return named(quant);
+    for (const char* usual : usual_quants) {
+        if (GgufChoice choice = named(usual); !choice.paths.empty()) return choice;
+    }
+    return models.size() == 1 ? GgufChoice{"GGUF", models.begin()->second} : GgufChoice{};
+}
+
+std::string list_ggufs(const std::vector<std::string>& paths) {
+    std::string names;
+    for (const auto& [stem, files] : models_among(paths)) add_to_list(names, split(stem, '/').back());
+    return printable(names, 1000);
+}
+
+}  // namespace millrace::formats

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace millrace::formats {
+
+struct GgufChoice {
+    std::string quant;
+    std::vector<std::string> paths;  ///< one file or all its shards, in order; none if there is no match
+};
+
+/// Picks the model with `quant` in its name from a repository's files. With no `quant`, it picks the usual one.
+GgufChoice choose_gguf(const std::vector<std::string>& paths, const std::string& quant);
+
+/// The GGUF models among the files, with commas, for a message.
+std::string list_ggufs(const std::vector<std::string>& paths);
+
+}  // namespace millrace::formats

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+
+namespace millrace::formats {
+
+struct Request {
+    std::string url;
+    std::string token;  ///< sent to the URL's own scheme, host and port, and never after a redirect to another
+    uint64_t from = 0;  ///< asks for the body from this byte on
+    /// Takes each piece of a successful body, with its place in the whole. A server may ignore `from`.
+    std::function<void(uint64_t offset, std::string_view piece)> receive;
+    /// Called at least once a second. An exception from either function ends the transfer and is passed on.
+    std::function<void()> tick;
+};
+
+struct Response {
+    int status = 0;
+    std::string failure;    ///< why the transfer broke off, if it did
+    bool connected = true;  ///< false if the failure came before any request was sent
+};
+
+/// GET over HTTP or HTTPS, following redirects, with connections kept between requests.
+class Http {
+public:
+    Http();
+
+    Response get(const Request& request);
+
+    /// Of the last response; empty if it had none.
+    [[nodiscard]] std::string header(const char* name) const;
+
+    /// Escapes all of a URL's path but its slashes.
+    [[nodiscard]] std::string escape_path(std::string_view path) const;
+
+private:
+    std::unique_ptr<void, void (*)(void*)> handle_;
+};
+
+}  // namespace millrace::formats

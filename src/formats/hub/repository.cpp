@@ -1,0 +1,241 @@
+#include "formats/hub/repository.h"
+
+#include <algorithm>
+#include <charconv>
+#include <chrono>
+#include <thread>
+#include <utility>
+
+#include "base/log.h"
+#include "base/os.h"
+#include "formats/hub/digest.h"
+#include "formats/metadata.h"
+#include "formats/names.h"
+
+namespace millrace::formats {
+namespace {
+
+constexpr int most_failures = 5;
+constexpr int longest_wait = 310;  // The hub counts requests in windows of five minutes.
+constexpr size_t largest_answer = 16 << 20;
+constexpr int most_pages = 100;
+
+bool is_word_letter(char letter) {
+    return ((letter | 32) >= 'a' && (letter | 32) <= 'z') || (letter >= '0' && letter <= '9') || letter == '_';
+}
+
+bool is_name(std::string_view text) {
+    const auto allowed = [](char letter) { return is_word_letter(letter) || letter == '-' || letter == '.'; };
+    return !text.empty() && text.size() <= 96 && is_word_letter(text.front()) && is_word_letter(text.back()) &&
+           std::ranges::all_of(text, allowed) && !text.contains("--") && !text.contains("..");
+}
+
+bool is_digest(std::string_view text) {
+    return (text.size() == 40 || text.size() == 64) &&
+           text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
+}
+
+std::string read_token() {
+    std::string token = os::environment("HF_TOKEN").value_or("");
+    const std::string path = os::environment("HF_TOKEN_PATH").value_or(hub_home() + "/token");
+    if (token.empty() && os::exists(path)) token = os::read_text(path, 4096);
+    token.erase(token.find_last_not_of(" \t\r\n") + 1).erase(0, token.find_first_not_of(" \t\r\n"));
+    require(std::ranges::all_of(token, [](char letter) { return letter > ' ' && letter < 127; }),
+            "the hub's token holds a space or a character that no token has; check HF_TOKEN and ", path);
+    return token;
+}
+
+std::string read_endpoint() {
+    const std::string offline = upper_case(os::environment("HF_HUB_OFFLINE").value_or("0"));
+    require<HubUnreachable>(offline != "1" && offline != "TRUE" && offline != "YES" && offline != "ON",
+                            "HF_HUB_OFFLINE is set");
+    std::string endpoint = os::environment("HF_ENDPOINT").value_or("https://huggingface.co");
+    require(endpoint.starts_with("https://") || endpoint.starts_with("http://"),
+            "HF_ENDPOINT must start with https:// or http://");
+    return endpoint.erase(endpoint.find_last_not_of('/') + 1);
+}
+
+/// The number after `label`, or -1.
+int number_after(std::string_view text, std::string_view label) {
+    int number = -1;
+    if (const size_t at = text.find(label); at != std::string_view::npos) {
+        std::from_chars(text.data() + at + label.size(), text.data() + text.size(), number);
+    }
+    return number;
+}
+
+/// From `<URL>; rel="next", ...`.
+std::string next_page(std::string_view links) {
+    for (const std::string_view link : split(links, '<')) {
+        const size_t end = link.find('>');
+        if (end != std::string_view::npos && link.substr(end).contains("next")) return std::string(link.substr(0, end));
+    }
+    return "";
+}
+
+bool may_pass(const Response& response) {
+    return !response.failure.empty() ||
+           std::ranges::contains(std::array{408, 429, 500, 502, 503, 504}, response.status);
+}
+
+}  // namespace
+
+std::optional<HubName> HubName::parse(std::string_view text) {
+    const std::vector<std::string_view> parts = split(text, ':');
+    const std::vector<std::string_view> names = split(parts[0], '/');
+    if (parts.size() > 2 || names.size() != 2 || !std::ranges::all_of(names, is_name)) return std::nullopt;
+    if (parts.size() == 2 && !is_name(parts[1])) return std::nullopt;
+    return HubName{std::string(parts[0]), parts.size() == 2 ? upper_case(parts[1]) : ""};
+}
+
+std::string hub_home() {
+    const auto home = os::environment("HF_HOME");
+    if (!home) return os::user_cache_folder() + "/huggingface";
+    return home->starts_with("~/") ? os::environment("HOME").value_or("~") + home->substr(1) : *home;
+}
+
+std::string shared_cache_folder(const std::string& repository) {
+    const std::vector<std::string_view> names = split(repository, '/');
+    return cat(os::environment("HF_HUB_CACHE").value_or(hub_home() + "/hub"), "/models--", names[0], "--", names[1]);
+}
+
+Repository::Repository(std::string name, Progress progress)
+    : name_(std::move(name)), progress_(std::move(progress)), endpoint_(read_endpoint()), token_(read_token()) {
+    // Files are asked for by commit, so that an upload in mid-download cannot mix two versions.
+    const Json commit = get_json(cat(endpoint_, "/api/models/", name_, "/revision/main"))["sha"];
+    if (!is_digest(commit.text())) commit.refuse("it must be a commit's hash");
+    commit_ = commit.text();
+    list_files();
+}
+
+void Repository::list_files() {
+    std::string url = cat(endpoint_, "/api/models/", name_, "/tree/", commit_, "?recursive=true&expand=false");
+    for (int page = 0; !url.empty(); ++page, url = next_page(http_.header("Link"))) {
+        require(page < most_pages, "the list of the files of ", name_, " has more than ", most_pages, " pages");
+        for (const Json& entry : get_json(url.starts_with('/') ? endpoint_ + url : url).elements()) {
+            if (entry["type"].text() != "file" || !stays_inside(entry["path"].text())) continue;
+            const Json stored = entry["lfs"] ? entry["lfs"] : entry;
+            files_.push_back({std::string(entry["path"].text()),
+                              static_cast<uint64_t>(stored["size"].integer_in(0, INT64_MAX)),
+                              std::string(stored["oid"].text())});
+        }
+    }
+}
+
+const RemoteFile* Repository::find(std::string_view path) const {
+    const auto found = std::ranges::find(files_, path, &RemoteFile::path);
+    return found == files_.end() ? nullptr : &*found;
+}
+
+Json Repository::get_json(const std::string& url) {
+    std::string body;
+    Request request{.url = url, .receive = [&](uint64_t /*offset*/, std::string_view piece) {
+                        require(body.size() + piece.size() <= largest_answer, "the hub's answer is larger than 16 MiB");
+                        body += piece;
+                    }};
+    perform(request, [&] {
+        body.clear();
+        return false;
+    });
+    return Json::parse(body, "the answer of the hub at " + endpoint_);
+}
+
+void Repository::download(const RemoteFile& file, const std::string& destination) {
+    if (os::exists(destination) && os::file_size(destination) == file.size) return;
+    os::make_folders(os::parent_of(destination));
+    const std::string partial = destination + ".partial";
+    const auto is_right = [&](const std::string& path) {
+        return file_has_digest(path, file.digest, progress_, "verifying " + printable(os::name_of(file.path)));
+    };
+    const std::string blob = cat(shared_cache_folder(name_), "/blobs/", file.digest);
+    if (is_digest(file.digest) && os::exists(blob) && is_right(blob)) return os::link_or_copy(blob, destination);
+    // What an earlier run left may be what is wrong, which is worth one fresh try.
+    for (int tries = os::exists(partial) ? 2 : 1; tries > 0; --tries) {
+        resume(file, partial);
+        if (is_right(partial)) return os::rename(partial, destination);
+        os::remove(partial);
+    }
+    fail(printable(file.path), " of ", name_, " does not match the hub's checksum, and was discarded; try again");
+}
+
+void Repository::resume(const RemoteFile& file, const std::string& partial) {
+    os::AppendFile out(partial);
+    if (out.size() > file.size) out.clear();
+    uint64_t size = out.size();
+    uint64_t furthest = size;
+    const uint64_t room = os::free_space(os::parent_of(partial));
+    require(file.size - size <= room, printable(file.path), " needs ", (file.size - size) >> 20,
+            " MiB, and the disk has ", room >> 20, " MiB free; make room, or set HF_HOME to another disk");
+
+    const std::string task = "downloading " + printable(os::name_of(file.path));
+    Request request{.url = cat(endpoint_, '/', name_, "/resolve/", commit_, '/', http_.escape_path(file.path)),
+                    .from = size};
+    request.tick = [&] {
+        if (progress_ && size < file.size) progress_(task, size, file.size);
+    };
+    request.receive = [&](uint64_t offset, std::string_view piece) {
+        if (offset == 0 && size != 0) {
+            out.clear();
+            size = 0;
+        }
+        require(offset == size && piece.size() <= file.size - size, "the hub sent other bytes of ",
+                printable(file.path), " than were asked for");
+        out.write(piece);
+        size += piece.size();
+    };
+    if (size < file.size) {
+        perform(request, [&] {
+            request.from = size < file.size ? size : 0;
+            return std::exchange(furthest, std::max(furthest, size)) < size;
+        });
+    }
+    out.flush();
+    if (progress_) progress_(task, file.size, file.size);
+}
+
+void Repository::perform(Request& request, const std::function<bool()>& advanced) {
+    if (request.url.starts_with(endpoint_ + '/')) request.token = token_;
+    for (int failures = 1;; ++failures) {
+        const Response response = http_.get(request);
+        if (response.failure.empty() && (response.status == 200 || response.status == 206)) return;
+        const bool gained = advanced();
+        if (gained) failures = 0;
+        const bool never_reached = !response.connected && commit_.empty();
+        if (!may_pass(response) || never_reached || failures == most_failures) refuse(response);
+        if (!gained) pause(response, failures, request);
+    }
+}
+
+void Repository::pause(const Response& response, int failures, const Request& request) const {
+    // At its limit the hub says `RateLimit: "api";r=0;t=SECONDS`.
+    const int until_reset = response.status == 429 ? number_after(http_.header("RateLimit"), "t=") : -1;
+    const int asked = std::max(until_reset, number_after(http_.header("Retry-After"), ""));
+    if (asked > longest_wait) refuse(response);
+    const int seconds = asked >= 0 ? asked : 1 << (failures - 1);
+    notice(response.failure.empty() ? cat("the hub answered ", response.status) : response.failure,
+           "; trying again in ", seconds, " s");
+    for (int second = 0; second < seconds; ++second) {
+        std::this_thread::sleep_for(std::chrono::seconds(1));
+        if (request.tick) request.tick();
+    }
+}
+
+void Repository::refuse(const Response& response) const {
+    require<HubUnreachable>(response.failure.empty(), "the hub at ", endpoint_,
+                            " cannot be reached: ", response.failure);
+    const std::string code = http_.header("X-Error-Code");
+    const std::string message = printable(http_.header("X-Error-Message"), 200);
+    const std::string answer = cat("HTTP ", response.status, message.empty() ? "" : ": ", message);
+    const std::string_view mend = token_.empty() ? "set HF_TOKEN" : "check that HF_TOKEN is valid and may read it";
+    require(code != "GatedRepo", name_, " is gated: accept its terms at ", endpoint_, '/', name_, ", and ", mend);
+    // The hub does not tell a stranger whether a repository is private or absent.
+    const bool hidden = response.status == 401 || (response.status == 404 && commit_.empty());
+    require(!hidden, name_, " is neither a file here nor a model on the hub (", answer, "); if it is private, ", mend);
+    require(response.status != 403, "the hub refuses ", name_, " (", answer, "); ", mend);
+    require<HubUnreachable>(response.status != 429, "the hub limits the rate of requests (", answer,
+                            "); try later, or ", mend);
+    require<HubUnreachable>(!may_pass(response), "the hub is failing (", answer, "); try later");
+    fail("the hub cannot serve ", name_, " (", answer, ")");
+}
+
+}  // namespace millrace::formats
