@@ -49,7 +49,7 @@ struct Task {
 class Schedule {
 public:
     Schedule(const Call& call, size_t lines)
-        : call_(call), rows_(call.out[0].columns), work_left_(static_cast<int64_t>(lines) * rows_) {}
+        : call_(call), rows_(call.out[0].columns), work_(static_cast<int64_t>(lines) * rows_), work_left_(work_) {}
 
     void add(int matrix, std::span<const Line> lines, const float* bias) {
         const Layout& layout = *call_.layout;
@@ -83,12 +83,15 @@ private:
     int next_rows(int64_t lines) const {
         const int64_t share = work_left_ / (2 * call_.pool->size() * lines);
         const int64_t rows = std::max(share, divide_up<int64_t>(task_weights, call_.layout->columns * lines));
-        if (lines == 1) return round_up(std::min<int64_t>(rows, rows_), tile_rows);
-        return round_up(std::min<int64_t>(rows, task_rows), 2 * tile_rows);
+        if (lines > few_lines) return round_up(std::min<int64_t>(rows, task_rows), 2 * tile_rows);
+        // Enough tiles for all streams, unless that would leave a thread with none.
+        const int least = std::clamp<int64_t>(work_ / (call_.pool->size() * tile_rows * lines), 1, weight_streams);
+        return round_up(std::min<int64_t>(rows, rows_), least * tile_rows);
     }
 
     const Call& call_;
     int rows_;
+    int64_t work_;
     int64_t work_left_;
     std::vector<Task> tasks_;
 };

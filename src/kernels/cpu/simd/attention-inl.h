@@ -197,7 +197,6 @@ void multiply_keys(const History& history, const Page& page, const float* q, flo
         int fetched = 0;
         each_head_group(op, [&](auto heads, int head, int kv_head) HWY_ATTR {
             for (int i = cell; i < cell + 4 && fetched == kv_head; ++i) {
-                prefetch(page.keys, 2 * ((i + 4) * history.key_stride + kv_head * key_size), 2 * key_size);
                 prefetch(page.values, 2 * (i * history.value_stride + kv_head * value_size), 2 * value_size);
             }
             fetched = kv_head + 1;
@@ -205,7 +204,7 @@ void multiply_keys(const History& history, const Page& page, const float* q, flo
             Four results[heads];
             for (int i = 0; i < heads; ++i) x[i] = q + (head + i) * op.key_head;
             dot_four<heads>(page.keys + cell * history.key_stride + kv_head * key_size, history.key_stride,
-                            page.count - cell, x, op.key_head, results);
+                            page.count - cell, x, op.key_head, 4 * history.key_stride * sizeof(Half), results);
             for (int i = 0; i < heads; ++i)
                 hn::StoreU(results[i], four_floats, scores + (head + i) * page_cells + cell);
         });

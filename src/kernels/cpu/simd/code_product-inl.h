@@ -1,42 +1,66 @@
-// Products with quantised weights. One line streams them; more lines share weights that were expanded to bytes.
+// Products with quantised weights. A few lines stream them; more lines share weights that were expanded to bytes.
 
 constexpr int tile_strips = tile_rows / lanes;
 
-/// How far ahead of the arithmetic the weights are asked for. The processor's own prefetcher stops at each 4 KiB.
-constexpr int stream_ahead = 4096;
+/// Up to this many lines, expanding the weights would cost more than it saves.
+constexpr int stream_lines = has_vnni ? few_lines : 3;
 
+/// The bytes by which each stream is fetched ahead of the arithmetic.
+constexpr int stream_ahead = 1024;
+
+/// Adds one slice of one tile to `sums`, which is [lines][tile_rows].
+template <Form F>
+HWY_INLINE void add_slice(const Reader<F>& reader, const std::byte* record, int slice, std::span<const Line> lines,
+                          int x_slice, float* sums) {
+    for (int row = 0; row < tile_rows; row += lanes) {
+#pragma GCC unroll 2
+        for (int index = 0; index < F.spans(); ++index) {
+            const Span<F> span = reader.read(record, row, slice, index);
+            float* sum = sums + row;
+            for (const Line& line : lines) {
+                const Slice& x = static_cast<const Slice*>(line.x)[x_slice];
+                SpanSum<F> product;
+                product.start(x, index);
+#pragma GCC unroll 8
+                for (int quad = 0; quad < F.quads(); ++quad) {
+                    product.add(quad, span.quads[quad], splat_quad(x, index * F.quads() + quad));
+                }
+                store(product.added_to(load(sum), x, index, span.scale, span.min), sum);
+                sum += tile_rows;
+            }
+        }
+    }
+}
+
+/// Cuts the rows into `weight_streams` parts, and takes a tile of each at a time.
 template <Form F>
 HWY_NOINLINE void stream(const Product& product) {
     const Layout layout = *product.layout;
     const Reader<F> reader(layout);
-    const Line line = product.lines[0];
-    const std::byte* record = product.matrix + layout.bytes(product.first_row);
-    for (int row = 0; row < product.rows; row += tile_rows) {
-        Floats sums[tile_strips];
-        for (Floats& sum : sums) sum = splat(0);
-        const auto* x = static_cast<const Slice*>(line.x);
-        for (const Slice* end = x + layout.columns / slice_columns; x < end; x += layout.slices) {
-            for (int strip = 0; strip < tile_strips; ++strip) {
-                Floats sum = sums[strip];
-                reader.walk(record, strip * lanes, [&](int slice, int index, const Span<F>& span) HWY_ATTR {
-                    constexpr int lines = divide_up(F.bits + 1, F.spans() * tile_strips);
-                    prefetch(record,
-                             stream_ahead + ((strip * layout.slices + slice) * F.spans() + index) * lines * line_bytes,
-                             lines * line_bytes);
-                    SpanSum<F> product;
-                    product.start(x[slice], index);
-#pragma GCC unroll 8
-                    for (int quad = 0; quad < F.quads(); ++quad) {
-                        product.add(quad, span.quads[quad], splat_quad(x[slice], index * F.quads() + quad));
-                    }
-                    sum = product.added_to(sum, x[slice], index, span.scale, span.min);
-                });
-                sums[strip] = sum;
+    const std::span<const Line> lines = product.lines;
+    const int tiles = divide_up(product.rows, tile_rows), part = divide_up(tiles, weight_streams);
+    const int slice_bytes = layout.record_bytes / layout.slices;
+    for (int tile = 0; tile < part; ++tile) {
+        const int streams = divide_up(tiles - tile, part);
+        HWY_ALIGN float sums[weight_streams][stream_lines * tile_rows];
+        for (float* own : sums) std::fill_n(own, lines.size() * tile_rows, 0.0F);
+        const std::byte* record = product.matrix + layout.bytes(product.first_row) + tile * layout.tile_bytes;
+        for (int first = 0; first < layout.columns / slice_columns; first += layout.slices) {
+            for (int slice = 0; slice < layout.slices; ++slice) {
+                for (int i = 0; i < streams; ++i) {
+                    const std::byte* own = record + i * part * layout.tile_bytes;
+                    prefetch<Cache::First>(own, stream_ahead + slice * slice_bytes, (F.bits + 1) * line_bytes);
+                    add_slice(reader, own, slice, lines, first + slice, sums[i]);
+                }
             }
             record += layout.record_bytes;
         }
-        for (int strip = 0, done = row; strip < tile_strips && done < product.rows; ++strip, done += lanes) {
-            store(sums[strip], line.y + product.first_row + done, product.rows - done);
+        for (int i = 0; i < streams; ++i) {
+            const int row = (tile + i * part) * tile_rows;
+            for (size_t line = 0; line < lines.size(); ++line) {
+                std::copy_n(sums[i] + line * tile_rows, std::min(tile_rows, product.rows - row),
+                            lines[line].y + product.first_row + row);
+            }
         }
     }
 }
@@ -66,7 +90,11 @@ HWY_NOINLINE void multiply_panel(const Panel<F>& panel, int first_slice, int sli
             totals[line][strip] = load(sums + line * panel_rows + strip * lanes);
         }
     }
+    const ptrdiff_t to_next_lines = static_cast<const std::byte*>(lines[std::min<ptrdiff_t>(Lines, last - lines)].x) -
+                                    static_cast<const std::byte*>(lines[0].x);
     for (int slice = 0; slice < slices; ++slice) {
+#pragma GCC unroll 8
+        for (int line = 0; line < Lines; ++line) prefetch<Cache::First>(x[line] + slice, to_next_lines, 1);
 #pragma GCC unroll 2
         for (int index = 0; index < F.spans(); ++index) {
             const Span<F>* spans = panel.spans[slice][index];
@@ -115,19 +143,23 @@ struct PanelSource {
 };
 
 template <Form F, Form Expanded>
-HWY_NOINLINE void expand(const Layout& layout, const PanelSource& source, int row, Panel<Expanded>& panel) {
+HWY_NOINLINE void expand(const Layout& shared, const PanelSource& source, int row, Panel<Expanded>& panel) {
+    const Layout layout = shared;
     const Reader<F> reader(layout);
     for (int strip = 0; strip < panel_strips; ++strip) {
         const std::byte* record = source.records[strip];
         for (int first = 0; first < source.slices; first += layout.slices, record += layout.record_bytes) {
-            reader.walk(record, (row + strip * lanes) % tile_rows,
-                        [&](int slice, int index, const Span<F>& span) HWY_ATTR {
-                            Span<Expanded>& target = panel.spans[first + slice][index][strip];
+            for (int slice = 0; slice < layout.slices; ++slice) {
+#pragma GCC unroll 2
+                for (int index = 0; index < F.spans(); ++index) {
+                    const Span<F> span = reader.read(record, (row + strip * lanes) % tile_rows, slice, index);
+                    Span<Expanded>& target = panel.spans[first + slice][index][strip];
 #pragma GCC unroll 8
-                            for (int quad = 0; quad < F.quads(); ++quad) target.quads[quad] = span.quads[quad];
-                            target.scale = span.scale;
-                            target.min = span.min;
-                        });
+                    for (int quad = 0; quad < F.quads(); ++quad) target.quads[quad] = span.quads[quad];
+                    target.scale = span.scale;
+                    target.min = span.min;
+                }
+            }
         }
     }
 }
@@ -181,7 +213,7 @@ void multiply_panels(const Product& product, void (*expand)(const Layout&, const
 template <Form F>
 bool multiply_as(const Product& product) {
     if (form_of(*product.layout) != F) return false;
-    if (product.lines.size() == 1) {
+    if (product.lines.size() <= stream_lines) {
         stream<F>(product);
     } else {
         constexpr Form expanded = F.expanded();

@@ -103,30 +103,20 @@ public:
         }
     }
 
-    /// Calls `visit(slice, span, Span)` along one record, for the strip from row `row` of its tile.
-    template <class Visit>
-    HWY_INLINE void walk(const std::byte* record, int row, const Visit& visit) const {
-        const Floats factor = read_factor(record, row) * splat(layout_.unit);
-        const Floats min_factor = F.mins ? read_halves(record + layout_.min_factors_at, row) : splat(0);
-        const std::byte* lines = record + layout_.planes_at + 4 * row;
-        for (int slice = 0; slice < layout_.slices; ++slice, lines += F.bits * line_bytes) {
-#pragma GCC unroll 2
-            for (int index = 0; index < F.spans(); ++index) {
-                Span<F> span;
-                span.scale = factor;
-                span.min = min_factor;
-                if (layout_.slices > 1) {
-                    const std::byte* small = record + (slice * F.spans() + index) * tile_rows + row;
-                    span.scale *= hn::ConvertTo(floats, read_bytes<int8_t>(small + layout_.scales_at));
-                    if (F.mins) span.min *= hn::ConvertTo(floats, read_bytes<uint8_t>(small + layout_.mins_at));
-                }
-#pragma GCC unroll 8
-                for (int quad = 0; quad < F.quads(); ++quad) {
-                    span.quads[quad] = read_quad(lines, index * F.quads() + quad);
-                }
-                visit(slice, index, span);
-            }
+    /// Span `index` of a slice of a record, for the strip from row `row` of its tile.
+    HWY_INLINE Span<F> read(const std::byte* record, int row, int slice, int index) const {
+        Span<F> span;
+        span.scale = read_factor(record, row) * splat(layout_.unit);
+        span.min = F.mins ? read_halves(record + layout_.min_factors_at, row) : splat(0);
+        if (layout_.slices > 1) {
+            const std::byte* small = record + (slice * F.spans() + index) * tile_rows + row;
+            span.scale *= hn::ConvertTo(floats, read_bytes<int8_t>(small + layout_.scales_at));
+            if (F.mins) span.min *= hn::ConvertTo(floats, read_bytes<uint8_t>(small + layout_.mins_at));
         }
+        const std::byte* lines = record + layout_.planes_at + slice * F.bits * line_bytes + 4 * row;
+#pragma GCC unroll 8
+        for (int quad = 0; quad < F.quads(); ++quad) span.quads[quad] = read_quad(lines, index * F.quads() + quad);
+        return span;
     }
 
 private:
@@ -175,6 +165,14 @@ HWY_INLINE SignedBytes splat_quad(const Slice& slice, int quad) {
     return hn::BitCast(signed_bytes, hn::Set(ints, values));
 }
 
+/// Has the value computed here. GCC would otherwise put all of a loop's products before its sums, and spill them.
+template <class Vector>
+HWY_INLINE void settle([[maybe_unused]] Vector& value) {
+#if HWY_ARCH_X86
+    asm volatile("" : "+v"(value.raw));
+#endif
+}
+
 /// The product of one span of a strip with one row of activations. It is exact, so the same on every schedule.
 template <Form F>
 class SpanSum {
@@ -196,7 +194,10 @@ public:
             }
             const auto pairs = hn::SatWidenMulPairwiseAdd(shorts, codes, x);
             recent_ = quad % F.short_quads() == 0 ? pairs : recent_ + pairs;
-            if ((quad + 1) % F.short_quads() == 0) total_ += hn::WidenMulPairwiseAdd(ints, recent_, hn::Set(shorts, 1));
+            settle(recent_);
+            if ((quad + 1) % F.short_quads() != 0) return;
+            total_ += hn::WidenMulPairwiseAdd(ints, recent_, hn::Set(shorts, 1));
+            settle(total_);
         }
     }
 

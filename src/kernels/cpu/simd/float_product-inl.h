@@ -24,10 +24,11 @@ HWY_INLINE Four sum_each(const Floats (&v)[4]) {
                             hn::BitCast(floats, hn::InterleaveUpper(pairs, ab, cd)));
 }
 
-/// The products of four rows with each of `Lines`. Past `row_count`, rows repeat the last.
+/// The products of four rows with each of `Lines`. Past `row_count`, rows repeat the last. What lies `ahead` bytes
+/// after each is fetched meanwhile.
 template <int Lines, class Element>
 HWY_INLINE void dot_four(const Element* first, int64_t stride, int row_count, const float* const* x, int count,
-                         Four* results) {
+                         ptrdiff_t ahead, Four* results) {
     const Element* rows[4];
     Floats sums[Lines][4];
 #pragma GCC unroll 4
@@ -37,6 +38,7 @@ HWY_INLINE void dot_four(const Element* first, int64_t stride, int row_count, co
     each(count, [&](int column, auto n) HWY_ATTR __attribute__((always_inline)) {
 #pragma GCC unroll 32
         for (int i = 0; i < Lines * 4; ++i) {
+            if (i < 4) prefetch<Cache::First>(rows[i] + column, ahead, 1);
             Floats& sum = sums[i / 4][i % 4];
             sum = hn::MulAdd(load(rows[i % 4] + column, n), load(x[i / 4] + column, n), sum);
         }
@@ -65,7 +67,7 @@ HWY_NOINLINE void multiply_block(const Product& product, std::span<const Line> l
         Four results[Lines];
         const int rows = std::min(4, end_row - row);
         dot_four<Lines>(reinterpret_cast<const Element*>(product.matrix) + row * stride + column, stride, rows, x,
-                        count, results);
+                        count, 4 * stride * sizeof(Element), results);
         for (int line = 0; line < used; ++line) {
             float* y = lines[line].y + row;
             const Four sum = column == 0 ? results[line] : results[line] + hn::LoadN(four_floats, y, rows);

@@ -28,6 +28,13 @@ struct Line {
     float* y;
 };
 
+/// A core's prefetcher keeps only a few reads in flight in each page, so the core draws more from memory when it reads
+/// this many places in turn.
+constexpr int weight_streams = 8;
+
+/// With no more lines than this, a product waits for memory and not for arithmetic.
+constexpr int few_lines = 5;
+
 /// Part of a product: y[row] for `rows` of a matrix from `first_row`, which starts a tile, and for some lines.
 struct Product {
     const Layout* layout;

@@ -68,10 +68,15 @@ HWY_INLINE Floats bounded(Floats x, float low, float high) {
 
 HWY_INLINE Floats softcap(Floats x, float cap) { return splat(cap) * hn::Tanh(floats, x * splat(1 / cap)); }
 
+/// Numbered as the locality of __builtin_prefetch.
+enum class Cache { Second = 2, First = 3 };
+
 /// Asks for memory that will be needed soon. It may lie outside any object, so it is named by number.
+template <Cache Level = Cache::Second>
 HWY_INLINE void prefetch(const void* base, ptrdiff_t offset, ptrdiff_t bytes) {
+#pragma GCC unroll 9
     for (ptrdiff_t i = 0; i < bytes; i += cache_line) {
-        // NOLINTNEXTLINE(performance-no-int-to-ptr)
-        __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset + i), 0, 2);
+        const uintptr_t address = reinterpret_cast<uintptr_t>(base) + offset + i;
+        __builtin_prefetch(std::bit_cast<const void*>(address), 0, static_cast<int>(Level));
     }
 }

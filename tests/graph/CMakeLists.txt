@@ -1,0 +1,1 @@
+millrace_test(graph USES reference drivers_cpu)
