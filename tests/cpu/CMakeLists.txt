@@ -1,0 +1,1 @@
+millrace_test(cpu USES check kernels_cpu drivers_cpu)

@@ -1,0 +1,181 @@
+#include "kernels/cpu/kernels.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "base/error.h"
+#include "check/cases.h"
+#include "drivers/cpu/cpu.h"
+#include "graph/ops.h"
+
+namespace millrace {
+namespace {
+
+using check::Fixture;
+using graph::Tensor;
+namespace tolerance = check::tolerance;
+
+class CpuKernels : public testing::Test {
+protected:
+    /// Runs the nodes one by one, without the compiler, and returns the bytes of all plain residents.
+    static std::vector<std::byte> run(Fixture& fixture, std::string_view instruction_set, ThreadPool& pool) {
+        fixture.load();
+        const std::vector<graph::Graph::Value>& values = fixture.graph.values();
+        std::vector<std::vector<float>> temporaries(values.size());
+        const auto address = [&](const Tensor& tensor) -> std::byte* {
+            if (!tensor) return nullptr;
+            const size_t offset = bytes_of(tensor.type, tensor.offset);
+            if (const graph::Resident* resident = tensor.resident()) {
+                return resident->pieces[0].range.buffer->host() + resident->pieces[0].range.offset + offset;
+            }
+            temporaries[tensor.value].resize(values[tensor.value].rows * values[tensor.value].columns, NAN);
+            return reinterpret_cast<std::byte*>(temporaries[tensor.value].data()) + offset;
+        };
+        for (const graph::Node& node : fixture.graph.nodes()) {
+            std::vector<std::byte*> inputs(node.inputs.size()), outputs(node.outputs.size());
+            std::ranges::transform(node.inputs, inputs.begin(), address);
+            std::ranges::transform(node.outputs, outputs.begin(), address);
+            cpu::bind(node, inputs, outputs, pool, instruction_set)();
+        }
+        std::vector<std::byte> all;
+        for (const graph::Graph::Value& value : values) {
+            if (!value.resident || value.resident->packed) continue;
+            const std::vector<std::byte> bytes = fixture.read(fixture.graph.use(value.resident));
+            all.insert(all.end(), bytes.begin(), bytes.end());
+        }
+        return all;
+    }
+
+    /// On each instruction set, the result is the reference's and has the same bits on one thread and on five.
+    void expect_right(const check::Case& which, uint32_t seed = 1) {
+        Fixture fixture(*device, seed);
+        which.build(fixture);
+        for (const std::string_view set : cpu::instruction_sets()) {
+            const std::vector<std::byte> alone = run(fixture, set, one);
+            EXPECT_TRUE(run(fixture, set, five) == alone) << which.name << " on " << set << ", seed " << seed;
+            EXPECT_EQ(check::judge(fixture, which.tolerance).failure, "")
+                << which.name << " on " << set << ", seed " << seed;
+        }
+    }
+
+    void expect_all_right(void (*add)(check::Cases&)) {
+        check::Cases cases;
+        add(cases);
+        ASSERT_FALSE(cases.empty());
+        for (const check::Case& which : cases) expect_right(which);
+    }
+
+    std::unique_ptr<Device> device = cpu::open(1);
+    ThreadPool one{1};
+    ThreadPool five{5};
+};
+
+TEST_F(CpuKernels, RowOperators) { expect_all_right(check::add_row_cases); }
+TEST_F(CpuKernels, Products) { expect_all_right(check::add_product_cases); }
+TEST_F(CpuKernels, Attention) { expect_all_right(check::add_attention_cases); }
+TEST_F(CpuKernels, RecurrentOperators) { expect_all_right(check::add_recurrent_cases); }
+
+/// Whole numbers that reach 127 in each slice lose nothing as int8, which leaves no room for a slip in a scale, a min
+/// or a sum that saturates. Float weights are held to the same bound.
+TEST_F(CpuKernels, ProductsOfRandomShapesAreExactOnWholeNumbers) {
+    uint32_t seed = 0;
+    for (const TypeInfo& type : weight_types()) {
+        for (const int lines : {1, 2, 13}) {
+            const auto build = [&](Fixture& fixture) {
+                const int columns = type.block * (1 + fixture.below(1400 / type.block));
+                std::vector<float> x(lines * columns);
+                for (size_t i = 0; i < x.size(); ++i) x[i] = i % 32 == 0 || i < 64 ? 127 : fixture.below(255) - 127;
+                fixture.keep(graph::Matmul{}, {fixture.weight(type.type, 20 + fixture.below(130), columns),
+                                               fixture.resident(Type::F32, lines, columns, x)});
+            };
+            expect_right({std::string(type.name), tolerance::f32, build}, ++seed);
+        }
+    }
+}
+
+TEST_F(CpuKernels, ARowOfAProductHasTheSameBitsAloneAndInALongBatch) {
+    for (const Type type : {Type::Q4_K, Type::Q6_K, Type::Q8_0, Type::BF16}) {
+        Fixture fixture(*device);
+        const Tensor weight = fixture.weight(type, 50, 1280), x = fixture.input(301, 1280);
+        const Tensor batch = fixture.keep(graph::Matmul{}, {weight, x});
+        const Tensor alone = fixture.keep(graph::Matmul{}, {weight, x.slice_rows(300, 1)});
+        for (const std::string_view set : cpu::instruction_sets()) {
+            run(fixture, set, five);
+            EXPECT_EQ(std::memcmp(&fixture.read(batch)[300 * 50 * 4], fixture.read(alone).data(), 50 * 4), 0)
+                << info(type).name << " on " << set;
+        }
+    }
+}
+
+TEST_F(CpuKernels, RoundingDoesNotHideAnActivationThatIsNotFinite) {
+    for (const float broken : {NAN, INFINITY}) {
+        Fixture fixture(*device);
+        std::vector<float> x(256, 1);
+        x[77] = broken;
+        const Tensor y =
+            fixture.keep(graph::Matmul{}, {fixture.weight(Type::Q4_K, 1, 256), fixture.resident(Type::F32, 1, 256, x)});
+        for (const std::string_view set : cpu::instruction_sets()) {
+            run(fixture, set, one);
+            float result = 0;
+            std::memcpy(&result, fixture.read(y).data(), sizeof result);
+            EXPECT_FALSE(std::isfinite(result)) << set;
+        }
+    }
+}
+
+TEST_F(CpuKernels, AttentionOfRandomShapesKeepsFloatAccuracy) {
+    const auto build = [](Fixture& fixture) {
+        const int kv_heads = 1 + fixture.below(3);
+        const graph::Attention op{.heads = kv_heads * (1 + fixture.below(6)),
+                                  .kv_heads = kv_heads,
+                                  .key_head = 1 + fixture.below(90),
+                                  .value_head = 1 + fixture.below(90),
+                                  .scale = 0.5F,
+                                  .window = fixture.below(2) * (1 + fixture.below(100)),
+                                  .softcap = fixture.below(2) * 3.0F};
+        const check::Batch batch(
+            fixture, {{{fixture.below(200), 1}, {fixture.below(200), 1 + fixture.below(40)}, {0, 2}}, 2, 4});
+        fixture.keep(
+            op, {fixture.input(batch.rows, op.heads * op.key_head), batch.cache(kv_heads, op.key_head, op.window, true),
+                 batch.cache(kv_heads, op.value_head, op.window, true), batch.places, batch.pages,
+                 fixture.below(2) ? fixture.input(1, op.heads) : Tensor{}});
+    };
+    for (uint32_t seed = 1; seed <= 12; ++seed) expect_right({"attention", tolerance::f32, build}, seed);
+}
+
+TEST_F(CpuKernels, OperandsMayBeAnyViewsOfOneMatrix) {
+    const auto build = [](Fixture& fixture) {
+        const Tensor all = fixture.input(9, 70);
+        const auto view = [&](int rows = 7) {
+            return all.slice_rows(fixture.below(3), rows).slice_columns(fixture.below(3) * 19, 32);
+        };
+        fixture.graph.add(graph::Binary{graph::Binary::Kind::Add}, {view(), view()}, {view()});
+        fixture.graph.add(graph::Norm{16, 1e-5F, 1}, {view(), view(1), view(1)}, {view()});
+        fixture.graph.add(graph::Matmul{}, {fixture.weight(Type::F16, 32, 32), view()}, {view()});
+        fixture.graph.add(graph::Unary{graph::Unary::Kind::Silu}, {view()}, {view()});
+        graph::copy_to(view(), view());
+    };
+    for (uint32_t seed = 1; seed <= 40; ++seed) expect_right({"views", tolerance::f32, build}, seed);
+}
+
+TEST_F(CpuKernels, APageOutsideTheCacheIsAnErrorAndNoStrayWrite) {
+    Fixture fixture(*device);
+    graph::cache_write(fixture.output(64, 8, Type::F16), fixture.input(1, 8),
+                       fixture.resident(Type::I32, 1, 4, std::vector{0, 0, 0, 0}),
+                       fixture.resident(Type::I32, 1, 1, std::vector{1}), 8);
+    EXPECT_THROW(run(fixture, {}, one), Error);
+}
+
+TEST(CpuPacking, AddsAtMostASixteenthToTheCommonTypes) {
+    for (const TypeInfo& type : weight_types()) {
+        if (type.type == Type::IQ3_S || type.type == Type::IQ3_XXS || type.type == Type::Q2_K) continue;
+        const size_t original = bytes_of(type.type, 64 * 1024);
+        EXPECT_LE(cpu::packed_bytes({type.type, 64, 1024}), original + original / 16) << type.name;
+    }
+}
+
+}  // namespace
+}  // namespace millrace
