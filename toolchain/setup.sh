@@ -7,6 +7,7 @@ prefix=$toolchain/build
 rattler=py-rattler==0.30.0
 installer=$toolchain/${rattler/==/-}
 kompute=$prefix/src/kp-0.9.0
+drivers=$prefix/drivers
 
 say() { echo "dev: $*" >&2; }
 die() { say "error: $*" && exit 1; }
@@ -93,8 +94,19 @@ use_toolchain() {
     export CCACHE_DIR=$cache/ccache CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1
 }
 
-# Adds to the system's drivers and layers, and hides none of them.
+has_software_drivers() { [[ -e $drivers/lavapipe.json ]]; }
+
+link_software_drivers() {
+    mkdir -p "$drivers"
+    ln -sf "$prefix/lib/libvulkan.so.1" "$drivers"
+    ln -sf "$prefix/share/vulkan/icd.d/lvp_icd.x86_64.json" "$drivers/lavapipe.json"
+}
+
+# Adds to the system's drivers. Only its own lavapipe is hidden, so that the software device is always the same one.
 use_software_drivers() {
-    export VK_ADD_DRIVER_FILES=$prefix/share/vulkan/icd.d/lvp_icd.x86_64.json
-    export VK_ADD_LAYER_PATH=$prefix/share/vulkan/explicit_layer.d
+    once has_software_drivers link_software_drivers
+    export VK_ADD_DRIVER_FILES=$drivers/lavapipe.json VK_ADD_LAYER_PATH=$prefix/share/vulkan/explicit_layer.d
+    export VK_LOADER_DRIVERS_DISABLE="lvp_icd*${VK_LOADER_DRIVERS_DISABLE:+,$VK_LOADER_DRIVERS_DISABLE}"
+    # For programs that were not built here, such as an unpacked package.
+    export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$drivers
 }
