@@ -24,7 +24,8 @@ Disabled with(const Disabled& disabled, std::string_view list) {
     return {.matrix = disabled.matrix || more.matrix,
             .dot = disabled.dot || more.dot,
             .subgroup = disabled.subgroup || more.subgroup,
-            .f16 = disabled.f16 || more.f16};
+            .f16 = disabled.f16 || more.f16,
+            .limits = disabled.limits};
 }
 
 std::string fast_paths(const Capabilities& has) {

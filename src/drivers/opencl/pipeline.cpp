@@ -54,6 +54,8 @@ std::string binary_of(const ProgramHandle& program) {
 }
 
 ProgramHandle from_cache_or_source(const Context& context, const Source& source) {
+    // PoCL has a cache of its own, and compiles a kernel a second time to give its binary.
+    if (context.info.kind == DeviceKind::Software) return from_source(context, source);
     const CachedKernel cached(context.info, build_options, source);
     if (const auto binary = cached.load()) {
         if (ProgramHandle program = from_binary(context, *binary)) return program;
