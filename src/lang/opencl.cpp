@@ -12,13 +12,13 @@ constexpr const char* plain_dot = R"(int dot4(uint a, uint b, int sum) {
 )";
 
 constexpr const char* ptx_dot = R"(int dot4(uint a, uint b, int sum) {
-    asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+    __asm__("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
     return sum;
 }
 )";
 
 constexpr const char* ptx_shuffle = R"(float shuffle_xor(float value, uint lanes) {
-    asm volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, 0xffffffff;" : "+f"(value) : "r"(lanes));
+    __asm__ volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, 0xffffffff;" : "+f"(value) : "r"(lanes));
     return value;
 }
 )";
@@ -34,12 +34,12 @@ uint pack_halves(float low, float high) {
 
 constexpr const char* ptx_halves = R"(float from_half(ushort bits) {
     float value;
-    asm("{ .reg .f16 h; mov.b16 h, %1; cvt.f32.f16 %0, h; }" : "=f"(value) : "h"(bits));
+    __asm__("{ .reg .f16 h; mov.b16 h, %1; cvt.f32.f16 %0, h; }" : "=f"(value) : "h"(bits));
     return value;
 }
 uint pack_halves(float low, float high) {
     uint word;
-    asm("{ .reg .f16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h}; }"
+    __asm__("{ .reg .f16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h}; }"
         : "=r"(word) : "f"(low), "f"(high));
     return word;
 }
@@ -92,12 +92,12 @@ public:
     }
 
     std::string quad(const Storage& storage, const std::string& index) const override {
-        return cat("((", space(storage), " quad*)", storage.name, ")[", index, ']');
+        return cat("((", space(storage), " words4*)", storage.name, ")[", index, ']');
     }
 
     std::string opening(const Outline& outline) const override {
         const auto uses = [&](Op op) { return outline.ops.contains(op); };
-        std::string text = "typedef uint4 __attribute__((may_alias)) quad;\n";
+        std::string text = "typedef uint4 __attribute__((may_alias)) words4;\n";
         if (uses(Op::Dot4)) text += ptx_ && capabilities_.dot ? ptx_dot : plain_dot;
         if (uses(Op::ShuffleXor)) text += ptx_shuffle;
         if (uses(Op::LowHalf) || uses(Op::HighHalf) || uses(Op::PackHalves)) text += ptx_ ? ptx_halves : plain_halves;
