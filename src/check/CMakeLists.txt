@@ -1,5 +1,2 @@
-if(NOT TARGET millrace_compiler)
-    return()
-endif()
 millrace_room(check USES compiler)
 set_source_files_properties(first_use.cpp PROPERTIES COMPILE_DEFINITIONS MILLRACE_VERSION="${PROJECT_VERSION}")

@@ -1,5 +1,2 @@
-if(NOT TARGET millrace_kernels_gpu OR NOT TARGET millrace_kernels_cpu)
-    return()
-endif()
 find_package(nlohmann_json REQUIRED)
 millrace_room(compiler USES kernels_gpu kernels_cpu reference drivers_cpu LINKS nlohmann_json::nlohmann_json)

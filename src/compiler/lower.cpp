@@ -1,7 +1,6 @@
 #include "compiler/lower.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "base/error.h"
 #include "compiler/fusion/fuse.h"
@@ -41,31 +40,6 @@ struct Emitter {
     }
 };
 
-/// Moves each launch up to just after the last that it depends on, so that independent ones share a barrier.
-std::vector<Lowered> in_stages(std::vector<Lowered> launches, size_t values) {
-    std::vector<int> written(values);
-    std::vector<int> touched(values);
-    std::vector<int> stages;
-    for (const Lowered& lowered : launches) {
-        int stage = 1;
-        for (const gpu::Operand& operand : lowered.launch.operands) {
-            stage = std::max(stage, (operand.written() ? touched : written)[operand.tensor.value] + 1);
-        }
-        for (const gpu::Operand& operand : lowered.launch.operands) {
-            touched[operand.tensor.value] = std::max(touched[operand.tensor.value], stage);
-            if (operand.written()) written[operand.tensor.value] = stage;
-        }
-        stages.push_back(stage);
-    }
-    std::vector<size_t> order(launches.size());
-    std::iota(order.begin(), order.end(), 0);
-    std::ranges::stable_sort(order, {}, [&](size_t index) { return stages[index]; });
-    std::vector<Lowered> sorted;
-    sorted.reserve(order.size());
-    for (const size_t index : order) sorted.push_back(std::move(launches[index]));
-    return sorted;
-}
-
 }  // namespace
 
 std::vector<Lowered> lower(graph::Graph& graph, std::span<const graph::Node> nodes,
@@ -79,7 +53,7 @@ std::vector<Lowered> lower(graph::Graph& graph, std::span<const graph::Node> nod
         std::ranges::sort(group.nodes);
         launches.back().nodes = std::move(group.nodes);
     }
-    return in_stages(std::move(launches), graph.values().size());
+    return launches;
 }
 
 gpu::Launch lower_copy(const graph::Tensor& from, const graph::Tensor& to, const Capabilities& /*capabilities*/) {

@@ -10,8 +10,8 @@ namespace millrace::compiler {
 
 struct Lowered {
     gpu::Launch launch;
-    /// The nodes whose work is complete once this launch is, as indices into those given. Empty for one that only
-    /// prepares another.
+    /// The nodes whose work is complete once this launch is, as rising indices into those given. The launches of some
+    /// nodes are adjacent, and it is empty for all but the last.
     std::vector<int> nodes;
 };
 

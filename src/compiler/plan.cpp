@@ -51,6 +51,26 @@ gpu::Launch describe_on_host(const Node& node) {
     return launch;
 }
 
+/// Moves each step up to just after the last that it depends on, so that independent ones share a barrier.
+void gather_stages(std::vector<Step>& steps, size_t values) {
+    std::vector<int> written(values);
+    std::vector<int> touched(values);
+    std::multimap<int, Step> staged;
+    for (Step& step : steps) {
+        int stage = 1;
+        for (const gpu::Operand& operand : step.launch.operands) {
+            stage = std::max(stage, (operand.written() ? touched : written)[operand.tensor.value] + 1);
+        }
+        for (const gpu::Operand& operand : step.launch.operands) {
+            touched[operand.tensor.value] = std::max(touched[operand.tensor.value], stage);
+            if (operand.written()) written[operand.tensor.value] = stage;
+        }
+        staged.emplace(stage, std::move(step));
+    }
+    steps.clear();
+    for (auto& [stage, step] : staged) steps.push_back(std::move(step));
+}
+
 }  // namespace
 
 void place_barriers(std::vector<Step>& steps) {
@@ -90,10 +110,11 @@ Plan make_plan(const graph::Graph& graph, const Options& options) {
         std::vector<bool> needed_later(plan.graph->values().size());
         for (size_t value = 0; value < last.size(); ++value) needed_later[value] = last[value] > index;
         for (Lowered& lowered : lower(*plan.graph, segment.nodes, needed_later, segment.device->info().capabilities)) {
-            std::ranges::sort(lowered.nodes);
             segment.steps.push_back({std::move(lowered.launch), std::move(lowered.nodes)});
         }
         plan.copies += separate_operands(*plan.graph, segment);
+        // The reference can follow only the order of the nodes.
+        if (!options.verify) gather_stages(segment.steps, plan.graph->values().size());
         place_barriers(segment.steps);
     }
     place_values(plan);

@@ -1,4 +1,1 @@
-if(NOT TARGET millrace_check)
-    return()
-endif()
 millrace_test(check USES support check)
