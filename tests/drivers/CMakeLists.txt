@@ -1,1 +1,1 @@
-millrace_test(drivers USES support)
+millrace_test(drivers USES support lang vulkan_core)

@@ -3,6 +3,7 @@
 #include <random>
 
 #include "base/numbers.h"
+#include "lang/kernel.h"
 
 namespace millrace::test {
 
@@ -15,14 +16,19 @@ void Mix::apply(const uint32_t* source, uint32_t* target) const {
 }
 
 Source mix_source(const DeviceInfo& device) {
-    return {.name = "mix", .text = R"(#version 450
-layout(local_size_x=64) in;
-layout(binding=0) readonly buffer A { uint a[]; };
-layout(binding=1) buffer B { uint b[]; };
-layout(push_constant) uniform P { uint from, to, count, seed, rounds; };
-void main() { uint i = gl_GlobalInvocationID.x; if (i >= count) return; uint w = a[from+i];
-for (uint r = 0; r < rounds; ++r) w = (w ^ (w >> 15)) * 2654435761u + seed; b[to+i] = b[to+i]*3u + w; }
-)", .threads = 64, .writable = {false, true}, .arguments = 5};
+    using namespace lang;
+    const Signature signature{
+        .name = "mix", .threads = Mix::threads, .binding_of = {0, 1}, .writable = {false, true}, .arguments = 3};
+    return print(device.dialect, device.capabilities, signature, [](Kernel& k) {
+        const lang::Words source = k.operand(0, "source");
+        const lang::Words target = k.operand(1, "target");
+        const U32 i = k.group_id() * Mix::threads + k.thread();
+        k.leave_if(i >= k.argument(0));
+        Var<U32> word("word", source.load(i));
+        k.loop("round", 0, k.argument(2), 1,
+               [&](U32 /*round*/) { word = (word.get() ^ (word.get() >> 15)) * 2654435761U + k.argument(1); });
+        target.store(i, target.load(i) * 3 + word.get());
+    });
 }
 
 Mixer::Mixer(Device& device) {

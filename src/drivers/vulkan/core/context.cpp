@@ -42,14 +42,4 @@ void Context::wait(VkFence fence) const {
     check(result, "finish its work");
 }
 
-std::vector<double> Context::intervals(const std::vector<uint64_t>& timestamps) const {
-    const uint64_t valid = UINT64_MAX >> (64 - adapter.timestamp_bits);
-    const double tick = adapter.properties.core.limits.timestampPeriod * 1e-9;
-    std::vector<double> seconds;
-    for (size_t i = 1; i < timestamps.size(); ++i) {
-        seconds.push_back(static_cast<double>((timestamps[i] - timestamps[i - 1]) & valid) * tick);
-    }
-    return seconds;
-}
-
 }  // namespace millrace::vulkan

@@ -15,8 +15,6 @@ public:
     /// Returns once `fence` has signalled.
     void wait(VkFence fence) const;
     bool signalled(VkFence fence) const;
-    /// The time between each timestamp and the next.
-    std::vector<double> intervals(const std::vector<uint64_t>& timestamps) const;
 
     const Adapter& adapter;
     const DeviceInfo info;

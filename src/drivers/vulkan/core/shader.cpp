@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "device/checks.h"
 #include "device/kernel_cache.h"
 #include "drivers/vulkan/core/describe.h"
 
@@ -90,8 +91,6 @@ VkPipeline create_cached(const Context& context, const Source& source, const VkC
     return pipeline;
 }
 
-}  // namespace
-
 std::vector<uint32_t> compile_spirv(const Context& context, const Source& source) {
     const CachedKernel entry(context.info, compiler_of(context), source);
     std::optional<std::string> bytes = entry.load();
@@ -120,6 +119,52 @@ VkPipeline create_pipeline(const Context& context, const Source& source, VkCompu
     VkPipeline pipeline = create_cached(context, source, info);
     if (with_statistics) report_statistics(context, source, pipeline);
     return pipeline;
+}
+
+VkDescriptorSetLayout create_set_layout(VkDevice device, size_t buffers) {
+    std::vector<VkDescriptorSetLayoutBinding> bindings(buffers);
+    for (uint32_t i = 0; i < buffers; ++i) {
+        bindings[i] = {i, VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, 1, VK_SHADER_STAGE_COMPUTE_BIT};
+    }
+    const VkDescriptorSetLayoutCreateInfo info{.sType = VK_STRUCTURE_TYPE_DESCRIPTOR_SET_LAYOUT_CREATE_INFO,
+                                               .bindingCount = static_cast<uint32_t>(buffers),
+                                               .pBindings = bindings.data()};
+    VkDescriptorSetLayout layout = VK_NULL_HANDLE;
+    check(vkCreateDescriptorSetLayout(device, &info, nullptr, &layout), "lay out a kernel's bindings");
+    return layout;
+}
+
+}  // namespace
+
+VulkanPipeline::VulkanPipeline(const Context& context, Source compiled)
+    : source(std::move(compiled)),
+      arguments{VK_SHADER_STAGE_COMPUTE_BIT, 0, static_cast<uint32_t>(source.arguments) * 4} {
+    check_source(context.info, source);
+    spirv = compile_spirv(context, source);
+    const Owned<VkShaderModule, vkDestroyShaderModule> module(
+        context.device, vkCreateShaderModule,
+        {.sType = VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO, .codeSize = spirv.size() * 4, .pCode = spirv.data()});
+    set_layout = {context.device, create_set_layout(context.device, source.writable.size())};
+    layout = {context.device,
+              vkCreatePipelineLayout,
+              {.sType = VK_STRUCTURE_TYPE_PIPELINE_LAYOUT_CREATE_INFO,
+               .setLayoutCount = 1,
+               .pSetLayouts = &*set_layout,
+               .pushConstantRangeCount = 1,
+               .pPushConstantRanges = &arguments}};
+    const VkComputePipelineCreateInfo info{.sType = VK_STRUCTURE_TYPE_COMPUTE_PIPELINE_CREATE_INFO,
+                                           .stage = {.sType = VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO,
+                                                     .stage = VK_SHADER_STAGE_COMPUTE_BIT,
+                                                     .module = *module,
+                                                     .pName = "main"},
+                                           .layout = *layout};
+    handle = {context.device, create_pipeline(context, source, info)};
+    std::string().swap(source.text);
+}
+
+const VulkanPipeline& pipeline_of(const Command& command) {
+    require(command.pipeline != nullptr, "a command for a GPU has no kernel");
+    return static_cast<const VulkanPipeline&>(*command.pipeline);
 }
 
 }  // namespace millrace::vulkan

@@ -2,12 +2,20 @@
 
 #include "drivers/vulkan/core/context.h"
 
-/// Both functions use the cache on disk, and are safe from any thread.
 namespace millrace::vulkan {
 
-std::vector<uint32_t> compile_spirv(const Context& context, const Source& source);
+/// A compiled kernel. Making one uses the cache on disk, and is safe from any thread.
+struct VulkanPipeline final : Pipeline {
+    VulkanPipeline(const Context& context, Source compiled);
 
-/// `info` has the module of `source` and a layout; this adds what its subgroups need. The caller owns the result.
-VkPipeline create_pipeline(const Context& context, const Source& source, VkComputePipelineCreateInfo info);
+    Source source;  ///< without its text
+    std::vector<uint32_t> spirv;
+    VkPushConstantRange arguments;
+    Owned<VkDescriptorSetLayout, vkDestroyDescriptorSetLayout> set_layout;
+    Owned<VkPipelineLayout, vkDestroyPipelineLayout> layout;
+    Owned<VkPipeline, vkDestroyPipeline> handle;
+};
+
+const VulkanPipeline& pipeline_of(const Command& command);
 
 }  // namespace millrace::vulkan

@@ -21,7 +21,22 @@ private:
     bool discrete_;
 };
 
-class VulkanBuffer final : public Buffer {
+/// A buffer of either driver.
+class GpuBuffer : public Buffer {
+public:
+    size_t size() const override { return size_; }
+    VkBuffer handle() const { return handle_; }
+
+protected:
+    explicit GpuBuffer(size_t bytes) : size_(bytes) {}
+
+    VkBuffer handle_ = VK_NULL_HANDLE;
+
+private:
+    size_t size_;
+};
+
+class VulkanBuffer final : public GpuBuffer {
 public:
     enum class Place { Device, Staging };
 
@@ -30,9 +45,6 @@ public:
     VulkanBuffer& operator=(const VulkanBuffer&) = delete;
     ~VulkanBuffer() override;
 
-    size_t size() const override { return size_; }
-    VkBuffer handle() const { return handle_; }
-
     /// Of a staging buffer. They flush and invalidate the host's caches where the memory is not coherent.
     void put(size_t offset, const void* source, size_t bytes);
     void get(size_t offset, void* target, size_t bytes) const;
@@ -40,10 +52,8 @@ public:
 private:
     VmaAllocator_T* allocator_;
     VmaAllocation_T* allocation_ = nullptr;
-    VkBuffer handle_ = VK_NULL_HANDLE;
-    size_t size_;
 };
 
-inline VkBuffer handle_of(const Range& range) { return static_cast<const VulkanBuffer&>(*range.buffer).handle(); }
+inline VkBuffer handle_of(const Range& range) { return static_cast<const GpuBuffer&>(*range.buffer).handle(); }
 
 }  // namespace millrace::vulkan

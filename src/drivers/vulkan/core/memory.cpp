@@ -1,4 +1,4 @@
-#include "drivers/vulkan/memory.h"
+#include "drivers/vulkan/core/memory.h"
 
 #include <vk_mem_alloc.h>
 
@@ -22,7 +22,7 @@ Allocator::Allocator(const Context& context) : discrete_(context.info.kind == De
 Allocator::~Allocator() { vmaDestroyAllocator(handle_); }
 
 VulkanBuffer::VulkanBuffer(const Allocator& allocator, size_t bytes, Place place)
-    : allocator_(allocator.handle_), size_(bytes) {
+    : GpuBuffer(bytes), allocator_(allocator.handle_) {
     VkBufferCreateInfo buffer{.sType = VK_STRUCTURE_TYPE_BUFFER_CREATE_INFO,
                               .size = std::max<size_t>(bytes, 4),
                               .usage = VK_BUFFER_USAGE_TRANSFER_SRC_BIT | VK_BUFFER_USAGE_TRANSFER_DST_BIT};

@@ -1,0 +1,8 @@
+find_path(KOMPUTE_SOURCE src/Algorithm.cpp PATH_SUFFIXES src/kp-0.9.0)
+if(NOT KOMPUTE_SOURCE)
+    message(STATUS "Kompute's source was not found, so its driver is left out")
+    return()
+endif()
+find_package(fmt REQUIRED)
+millrace_driver(kompute LINKS millrace_vulkan_core fmt::fmt-header-only)
+target_include_directories(driver_kompute SYSTEM PRIVATE ${KOMPUTE_SOURCE}/src/include ${KOMPUTE_SOURCE}/src)
