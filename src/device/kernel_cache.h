@@ -22,4 +22,8 @@ private:
     std::string key_;
 };
 
+/// If the cache holds more than `limit` bytes, deletes its oldest entries down to half of that. The first `store`
+/// calls this.
+void prune_kernel_cache(uint64_t limit);
+
 }  // namespace millrace

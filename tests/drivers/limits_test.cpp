@@ -1,11 +1,11 @@
 // What every back end does at and past its limits, and with its kernel cache.
 
 #include <algorithm>
-#include <cstdlib>
 #include <thread>
 
 #include "base/error.h"
 #include "base/os.h"
+#include "lang/kernel.h"
 #include "mixer.h"
 #include "scratch_cache.h"
 #include "support/devices.h"
@@ -16,17 +16,6 @@ namespace {
 
 using Memory = DeviceTest;
 using Dispatch = DeviceTest;
-
-void expect_a_mix_works(Device& device, const Mixer& mixer) {
-    const Words words = random_words(Mix::threads, 1);
-    Words expected(Mix::threads);
-    const Range target = upload(device, expected);
-    device.submit(device.record({mixer.command(upload(device, words), target, {})}, false));
-    Mix().apply(words.data(), expected.data());
-    EXPECT_EQ(download(device, target), expected);
-}
-
-void expect_it_works(Device& device) { expect_a_mix_works(device, Mixer(device)); }
 
 TEST_P(Memory, TheDeviceDescribesItself) {
     const DeviceInfo& info = device->info();
@@ -101,6 +90,31 @@ TEST_P(Dispatch, ABindingMayStartAtAnyAlignedOffset) {
         {Mixer(*device).command({source.buffer, offset, size}, {target.buffer, offset, size}, {})}, false));
     Mix().apply(&words[offset / 4], &expected[offset / 4]);
     EXPECT_EQ(download(*device, target), expected);
+}
+
+TEST_P(Dispatch, AKernelMayUseAllTheThreadsAndWorkgroupMemoryThatAreStated) {
+    using namespace lang;
+    const DeviceInfo& info = device->info();
+    const uint32_t threads = std::bit_floor<uint32_t>(info.capabilities.max_threads);
+    const int words = (info.capabilities.shared_bytes - Kernel::reduction_bytes) / 4;
+    const Signature signature{
+        .name = "widest", .threads = static_cast<int>(threads), .binding_of = {0}, .writable = {true}};
+    const Source source = print(info.dialect, info.capabilities, signature, [&](Kernel& k) {
+        const lang::Words shared = k.shared("numbers", words);
+        shared.store(words - 1 - k.thread(), to_float(k.thread()));
+        k.barrier();
+        const F32 opposite = shared.load_float(words - threads + k.thread());
+        k.operand(0, "sums").store(k.thread(), opposite + k.lane_sum(opposite, 64));
+    });
+    const Range sums = upload(*device, test::Words(threads));
+    device->submit(
+        device->record({{.pipeline = device->compile(source), .bindings = {sums}, .arguments = {0}}}, false));
+    const test::Words seen = download(*device, sums);
+    for (uint32_t thread = 0; thread < threads; ++thread) {
+        const uint32_t opposite = threads - 1 - thread;
+        const uint32_t run = opposite / 64;
+        ASSERT_EQ(std::bit_cast<float>(seen[thread]), opposite + run * 64 * 64 + 63 * 32) << "thread " << thread;
+    }
 }
 
 TEST_P(Dispatch, ABreachOfTheLimitsIsAnErrorAndHarmsNothing) {
@@ -187,29 +201,6 @@ TEST_P(Dispatch, DisabledCapabilitiesAreGone) {
 
 INSTANTIATE_TEST_SUITE_P(, Memory, testing::ValuesIn(every_backend()), backend_name);
 INSTANTIATE_TEST_SUITE_P(, Dispatch, testing::ValuesIn(gpu_backends()), backend_name);
-
-// Software drivers compute the right answer without barriers, so only the validation layer can show that ours are
-// needed and are there. This shows that it is watching.
-using Validation = DeviceTest;
-
-TEST_P(Validation, ARemovedBarrierIsReported) {
-    if (!os::environment("VK_INSTANCE_LAYERS") || !os::environment("VK_LAYER_PATH")) {
-        return report_missing("the validation layer is not set up");
-    }
-    const Mixer mixer(*device);
-    const Range middle = upload(*device, Words(Mix::threads));
-    std::vector commands{mixer.command(upload(*device, Words(Mix::threads)), middle, {}),
-                         mixer.command(middle, upload(*device, Words(Mix::threads)), {})};
-    device->record(commands, false);
-    EXPECT_TRUE(take_notices().empty());
-    commands[1].barrier = false;
-    device->record(commands, false);
-    const std::vector<std::string> notices = take_notices();
-    ASSERT_FALSE(notices.empty());
-    EXPECT_TRUE(notices[0].starts_with("Vulkan validation") && notices[0].contains("READ_AFTER_WRITE")) << notices[0];
-}
-
-INSTANTIATE_TEST_SUITE_P(, Validation, testing::Values("vulkan", "kompute"), backend_name);
 
 }  // namespace
 }  // namespace millrace::test

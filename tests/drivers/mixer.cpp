@@ -1,5 +1,7 @@
 #include "mixer.h"
 
+#include <gtest/gtest.h>
+
 #include <random>
 
 #include "base/numbers.h"
@@ -67,5 +69,16 @@ Words download(Device& device, const Range& range) {
     device.synchronize();
     return words;
 }
+
+void expect_a_mix_works(Device& device, const Mixer& mixer) {
+    const Words words = random_words(Mix::threads, 1);
+    Words expected(Mix::threads);
+    const Range target = upload(device, expected);
+    device.submit(device.record({mixer.command(upload(device, words), target, {})}, false));
+    Mix().apply(words.data(), expected.data());
+    EXPECT_EQ(download(device, target), expected);
+}
+
+void expect_it_works(Device& device) { expect_a_mix_works(device, Mixer(device)); }
 
 }  // namespace millrace::test

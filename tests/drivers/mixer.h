@@ -37,4 +37,8 @@ Words random_words(size_t count, uint32_t seed);
 Range upload(Device& device, const Words& words);
 Words download(Device& device, const Range& range);
 
+/// They upload, run and read back, and check the result.
+void expect_a_mix_works(Device& device, const Mixer& mixer);
+void expect_it_works(Device& device);
+
 }  // namespace millrace::test

@@ -63,7 +63,9 @@ TEST_F(OtherCards, SubgroupsWhoseSizeCannotBeFixedAreNotUsedAndNorAreMatrices) {
     EXPECT_EQ(with_subgroups(64, 64).subgroup, 0);
 }
 
-TEST_F(OtherCards, AWorkgroupHoldsNoMoreSubgroupsThanTheCardAllows) { EXPECT_EQ(with_subgroups(4, 8).max_threads, 512); }
+TEST_F(OtherCards, AWorkgroupHoldsNoMoreSubgroupsThanTheCardAllows) {
+    EXPECT_EQ(with_subgroups(4, 8).max_threads, 512);
+}
 
 TEST_F(OtherCards, MatricesMustSumInF32And16x16x16IsPreferred) {
     offer_matrix(16, 16, 16, VK_COMPONENT_TYPE_FLOAT16_KHR);

@@ -1,6 +1,7 @@
 #include "device/registry.h"
 
 #include <sys/wait.h>
+#include <utime.h>
 
 #include <algorithm>
 
@@ -167,6 +168,21 @@ TEST_F(KernelCache, OneThatCannotBeWrittenIsBypassed) {
     cache.obstruct();
     kernel.store("binary");
     EXPECT_FALSE(kernel.load());
+}
+
+TEST_F(KernelCache, PastItsLimitTheOldestEntriesGo) {
+    const std::string binary(1000, 'a');
+    for (const char* text : {"one", "two", "three"}) CachedKernel(device, "compiler", {.text = text}).store(binary);
+    for (const std::string& path : cache.entries()) {
+        const utimbuf long_ago{1, 1};
+        utime(path.c_str(), &long_ago);
+    }
+    kernel.store(binary);
+    prune_kernel_cache(5000);
+    EXPECT_EQ(cache.entries().size(), 4U);
+    prune_kernel_cache(3000);
+    EXPECT_EQ(cache.entries().size(), 1U);
+    EXPECT_EQ(kernel.load(), binary);
 }
 
 TEST_F(KernelCache, TwoProcessesShareIt) {
