@@ -22,16 +22,22 @@ std::atomic<int> queue_submissions = 0;
 
 #define REAL(name) reinterpret_cast<PFN_##name>(dlsym(RTLD_NEXT, #name))
 
-extern "C" [[gnu::visibility("default")]] VkResult vkAllocateMemory(VkDevice device, const VkMemoryAllocateInfo* info, const VkAllocationCallbacks* callbacks, VkDeviceMemory* memory) {
+extern "C" [[gnu::visibility("default")]] VkResult vkAllocateMemory(VkDevice device, const VkMemoryAllocateInfo* info,
+                                                                    const VkAllocationCallbacks* callbacks,
+                                                                    VkDeviceMemory* memory) {
     return memory_is_full ? VK_ERROR_OUT_OF_DEVICE_MEMORY : REAL(vkAllocateMemory)(device, info, callbacks, memory);
 }
 
-extern "C" [[gnu::visibility("default")]] VkResult vkCreateDescriptorPool(VkDevice device, const VkDescriptorPoolCreateInfo* info, const VkAllocationCallbacks* callbacks, VkDescriptorPool* pool) {
+extern "C" [[gnu::visibility("default")]] VkResult vkCreateDescriptorPool(VkDevice device,
+                                                                          const VkDescriptorPoolCreateInfo* info,
+                                                                          const VkAllocationCallbacks* callbacks,
+                                                                          VkDescriptorPool* pool) {
     if (descriptors_are_spent) return VK_ERROR_OUT_OF_DEVICE_MEMORY;
     return REAL(vkCreateDescriptorPool)(device, info, callbacks, pool);
 }
 
-extern "C" [[gnu::visibility("default")]] VkResult vkQueueSubmit(VkQueue queue, uint32_t count, const VkSubmitInfo* submissions, VkFence fence) {
+extern "C" [[gnu::visibility("default")]] VkResult vkQueueSubmit(VkQueue queue, uint32_t count,
+                                                                 const VkSubmitInfo* submissions, VkFence fence) {
     ++queue_submissions;
     return device_is_lost ? VK_ERROR_DEVICE_LOST : REAL(vkQueueSubmit)(queue, count, submissions, fence);
 }

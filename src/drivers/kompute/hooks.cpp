@@ -22,6 +22,15 @@ VkResult create_buffer(VkDevice device, const VkBufferCreateInfo* info, const Vk
     return checked<vkCreateBuffer>(device, &wider, callbacks, buffer);
 }
 
+void get_memory_requirements(VkDevice device, VkBuffer buffer, VkMemoryRequirements* requirements) {
+    if (first_failure == VK_SUCCESS) vkGetBufferMemoryRequirements(device, buffer, requirements);
+}
+
+VkResult bind_memory(VkDevice device, VkBuffer buffer, VkDeviceMemory memory, VkDeviceSize offset) {
+    checked<vkBindBufferMemory>(device, buffer, memory, offset);
+    return VK_SUCCESS;
+}
+
 VkResult create_command_pool(VkDevice device, const VkCommandPoolCreateInfo* info,
                              const VkAllocationCallbacks* callbacks, VkCommandPool* pool) {
     VkCommandPoolCreateInfo reusable = *info;

@@ -25,6 +25,9 @@ VkFence last_fence();
 /// An eStorage tensor, the only kind without a second copy on the host, could otherwise not be copied to or from.
 VkResult create_buffer(VkDevice device, const VkBufferCreateInfo* info, const VkAllocationCallbacks* callbacks,
                        VkBuffer* buffer);
+void get_memory_requirements(VkDevice device, VkBuffer buffer, VkMemoryRequirements* requirements);
+/// It keeps a failure to itself, since a tensor whose constructor throws leaves its buffer behind.
+VkResult bind_memory(VkDevice device, VkBuffer buffer, VkDeviceMemory memory, VkDeviceSize offset);
 
 /// A sequence records again after `clear`, which its pool would not allow.
 VkResult create_command_pool(VkDevice device, const VkCommandPoolCreateInfo* info,

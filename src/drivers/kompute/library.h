@@ -23,6 +23,8 @@ namespace millrace::kompute {
 
 struct Dispatcher : vk::detail::DispatchLoaderStatic {
     static constexpr auto vkCreateBuffer = hooks::create_buffer;
+    static constexpr auto vkGetBufferMemoryRequirements = hooks::get_memory_requirements;
+    static constexpr auto vkBindBufferMemory = hooks::bind_memory;
     static constexpr auto vkCreateCommandPool = hooks::create_command_pool;
     static constexpr auto vkQueueSubmit = hooks::queue_submit;
     static constexpr auto vkUpdateDescriptorSets = hooks::update_descriptor_sets;
@@ -35,7 +37,6 @@ struct Dispatcher : vk::detail::DispatchLoaderStatic {
     static constexpr auto vkAllocateDescriptorSets = hooks::checked<::vkAllocateDescriptorSets>;
     static constexpr auto vkAllocateMemory = hooks::checked<::vkAllocateMemory>;
     static constexpr auto vkBeginCommandBuffer = hooks::checked<::vkBeginCommandBuffer>;
-    static constexpr auto vkBindBufferMemory = hooks::checked<::vkBindBufferMemory>;
     static constexpr auto vkCreateDescriptorPool = hooks::checked<::vkCreateDescriptorPool>;
     static constexpr auto vkCreateDescriptorSetLayout = hooks::checked<::vkCreateDescriptorSetLayout>;
     static constexpr auto vkCreateFence = hooks::checked<::vkCreateFence>;
