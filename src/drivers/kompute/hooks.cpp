@@ -26,11 +26,6 @@ void get_memory_requirements(VkDevice device, VkBuffer buffer, VkMemoryRequireme
     if (first_failure == VK_SUCCESS) vkGetBufferMemoryRequirements(device, buffer, requirements);
 }
 
-VkResult bind_memory(VkDevice device, VkBuffer buffer, VkDeviceMemory memory, VkDeviceSize offset) {
-    checked<vkBindBufferMemory>(device, buffer, memory, offset);
-    return VK_SUCCESS;
-}
-
 VkResult create_command_pool(VkDevice device, const VkCommandPoolCreateInfo* info,
                              const VkAllocationCallbacks* callbacks, VkCommandPool* pool) {
     VkCommandPoolCreateInfo reusable = *info;
@@ -41,6 +36,10 @@ VkResult create_command_pool(VkDevice device, const VkCommandPoolCreateInfo* inf
 VkResult queue_submit(VkQueue queue, uint32_t count, const VkSubmitInfo* submissions, VkFence fence) {
     newest_fence = fence;
     return checked<vkQueueSubmit>(queue, count, submissions, fence);
+}
+
+VkResult wait_for_fence(VkDevice device, uint32_t count, const VkFence* fence, VkBool32 all, uint64_t nanoseconds) {
+    return *fence == VK_NULL_HANDLE ? VK_SUCCESS : vkWaitForFences(device, count, fence, all, nanoseconds);
 }
 
 void update_descriptor_sets(VkDevice device, uint32_t count, const VkWriteDescriptorSet* writes,

@@ -16,6 +16,14 @@ constexpr auto checked = [](auto... arguments) {
     return failure();
 };
 
+/// For calls whose failure Kompute would throw at a bad moment: with a buffer that nothing owns yet, or with a sequence
+/// marked as running on its previous fence.
+template <auto Function>
+constexpr auto checked_quietly = [](auto... arguments) {
+    checked<Function>(arguments...);
+    return VK_SUCCESS;
+};
+
 /// Sets up the next kp::Algorithm that this thread builds.
 void prepare_algorithm(const Command& command);
 
@@ -26,13 +34,13 @@ VkFence last_fence();
 VkResult create_buffer(VkDevice device, const VkBufferCreateInfo* info, const VkAllocationCallbacks* callbacks,
                        VkBuffer* buffer);
 void get_memory_requirements(VkDevice device, VkBuffer buffer, VkMemoryRequirements* requirements);
-/// It keeps a failure to itself, since a tensor whose constructor throws leaves its buffer behind.
-VkResult bind_memory(VkDevice device, VkBuffer buffer, VkDeviceMemory memory, VkDeviceSize offset);
 
 /// A sequence records again after `clear`, which its pool would not allow.
 VkResult create_command_pool(VkDevice device, const VkCommandPoolCreateInfo* info,
                              const VkAllocationCallbacks* callbacks, VkCommandPool* pool);
 VkResult queue_submit(VkQueue queue, uint32_t count, const VkSubmitInfo* submissions, VkFence fence);
+/// A sequence that failed to start has a null fence.
+VkResult wait_for_fence(VkDevice device, uint32_t count, const VkFence* fence, VkBool32 all, uint64_t nanoseconds);
 
 /// Narrows each binding from the whole tensor to the command's range.
 void update_descriptor_sets(VkDevice device, uint32_t count, const VkWriteDescriptorSet* writes, uint32_t copy_count,

@@ -24,9 +24,9 @@ namespace millrace::kompute {
 struct Dispatcher : vk::detail::DispatchLoaderStatic {
     static constexpr auto vkCreateBuffer = hooks::create_buffer;
     static constexpr auto vkGetBufferMemoryRequirements = hooks::get_memory_requirements;
-    static constexpr auto vkBindBufferMemory = hooks::bind_memory;
     static constexpr auto vkCreateCommandPool = hooks::create_command_pool;
     static constexpr auto vkQueueSubmit = hooks::queue_submit;
+    static constexpr auto vkWaitForFences = hooks::wait_for_fence;
     static constexpr auto vkUpdateDescriptorSets = hooks::update_descriptor_sets;
     static constexpr auto vkCreatePipelineLayout = hooks::create_pipeline_layout;
     static constexpr auto vkCreateComputePipelines = hooks::lend_pipeline;
@@ -39,10 +39,11 @@ struct Dispatcher : vk::detail::DispatchLoaderStatic {
     static constexpr auto vkBeginCommandBuffer = hooks::checked<::vkBeginCommandBuffer>;
     static constexpr auto vkCreateDescriptorPool = hooks::checked<::vkCreateDescriptorPool>;
     static constexpr auto vkCreateDescriptorSetLayout = hooks::checked<::vkCreateDescriptorSetLayout>;
-    static constexpr auto vkCreateFence = hooks::checked<::vkCreateFence>;
     static constexpr auto vkCreatePipelineCache = hooks::checked<::vkCreatePipelineCache>;
     static constexpr auto vkCreateShaderModule = hooks::checked<::vkCreateShaderModule>;
     static constexpr auto vkEndCommandBuffer = hooks::checked<::vkEndCommandBuffer>;
+    static constexpr auto vkBindBufferMemory = hooks::checked_quietly<::vkBindBufferMemory>;
+    static constexpr auto vkCreateFence = hooks::checked_quietly<::vkCreateFence>;
 };
 
 }  // namespace millrace::kompute
