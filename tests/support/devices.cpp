@@ -40,6 +40,8 @@ bool start_validation() noexcept {
     setenv("VK_LAYER_SYNCVAL_SHADER_ACCESSES_HEURISTIC", "1", 0);
     // Otherwise a message that one test provokes on purpose could be muted in the next.
     setenv("VK_LAYER_ENABLE_MESSAGE_LIMIT", "0", 0);
+    // wgpu 27 gives workgroup arrays a stride, which drivers ignore and the layer reports for each such kernel.
+    setenv("VK_LAYER_MESSAGE_ID_FILTER", "VUID-StandaloneSpirv-None-10684", 0);
     testing::UnitTest::GetInstance()->listeners().Append(std::make_unique<Validation>().release());
     return true;
 }

@@ -1,0 +1,93 @@
+// What the conformance suite cannot reach of these two drivers.
+
+#include "base/error.h"
+#include "device/kernel_cache.h"
+#include "device/module.h"
+#include "mixer.h"
+#include "scratch_cache.h"
+#include "support/devices.h"
+
+namespace millrace::test {
+namespace {
+
+Source kernel_of(std::string text) {
+    return {.name = "probe", .text = std::move(text), .threads = 1, .writable = {true}, .arguments = 1};
+}
+
+Words run(Device& device, const Source& source, const Words& words) {
+    const Range range = upload(device, words);
+    device.submit(device.record({{.pipeline = device.compile(source), .bindings = {range}, .arguments = {0}}}, false));
+    return download(device, range);
+}
+
+Source storing(int value) {
+    return kernel_of(cat("__kernel void entry(__global uint* words, uint at) { words[at] = ", value, "; }"));
+}
+
+TEST(OpenCl, AGpusBinariesAreCachedAndOneThatTheDriverRejectsIsRebuilt) {
+    if (!have_backend("opencl")) return;
+    const std::unique_ptr<Backend> backend = load_module("opencl");
+    DeviceInfo info = backend->devices().at(0);
+    info.kind = DeviceKind::Discrete;  // a software driver's are not
+    const std::unique_ptr<Device> device = backend->open(0, info);
+    const ScratchCache cache;
+    const auto entry_of = [&](int value) { return CachedKernel(info, "-cl-std=CL1.2 -w", storing(value)); };
+
+    EXPECT_EQ(run(*device, storing(1), {0}), Words{1});
+    ASSERT_TRUE(entry_of(1).load());
+    entry_of(2).store(*entry_of(1).load());
+    EXPECT_EQ(run(*device, storing(2), {0}), Words{1}) << "the cached binary was not used";
+
+    const std::string junk(200, 'x');
+    entry_of(3).store(junk);
+    EXPECT_EQ(run(*device, storing(3), {0}), Words{3});
+    EXPECT_NE(entry_of(3).load(), junk);
+}
+
+Source wgsl(std::string_view element, std::string_view statement) {
+    return kernel_of(cat("@group(0) @binding(0) var<storage, read_write> words: array<", element, ">;\n",
+                         "@compute @workgroup_size(1) fn main() { ", statement, " }"));
+}
+
+TEST(WebGpu, WithAllDisabledWgpuItselfRefusesAnOptionalFeature) {
+    if (!have_backend("webgpu")) return;
+    const Source shuffle = wgsl("u32", "words[0] = subgroupShuffleXor(words[0], 0u) + 1u;");
+    const std::shared_ptr<Device> full = open_device("webgpu");
+    if (full->info().capabilities.subgroup > 0) {
+        EXPECT_EQ(run(*full, shuffle, {4}), Words{5});
+    }
+
+    const std::shared_ptr<Device> baseline = open_device("webgpu", parse_disabled("all"));
+    EXPECT_THROW(baseline->compile(shuffle), Error);
+    const Capabilities& limits = baseline->info().capabilities;
+    EXPECT_EQ(limits.max_threads, 256);
+    EXPECT_EQ(limits.shared_bytes, 16384);
+    EXPECT_EQ(limits.max_bindings, 8);
+    EXPECT_EQ(limits.max_binding, 128U << 20);
+    EXPECT_EQ(limits.binding_alignment, 256U);
+}
+
+TEST(WebGpu, WithoutTimestampsARecordingIsStillTimed) {
+    if (!have_backend("webgpu")) return;
+    const std::shared_ptr<Device> device = open_device("webgpu", parse_disabled("all"));
+    const Words words = random_words(Mix::threads, 1);
+    const Range target = upload(*device, words);
+    const Command command = Mixer(*device).command(upload(*device, words), target, {});
+    const std::shared_ptr<Recording> recording = device->record({command, command}, true);
+    device->submit(recording);
+
+    Words expected = words;
+    for (int i = 0; i < 2; ++i) Mix{}.apply(words.data(), expected.data());
+    EXPECT_EQ(download(*device, target), expected);
+    ASSERT_EQ(recording->seconds().size(), 2U);
+    for (const double seconds : recording->seconds()) EXPECT_GT(seconds, 0);
+}
+
+TEST(WebGpu, AnArrayOfVectorsReachesTheLastWordsOfABinding) {
+    if (!have_backend("webgpu")) return;
+    const Source source = wgsl("vec4<u32>", "words[0] = vec4<u32>(words[1].x);");
+    EXPECT_EQ(run(*open_device("webgpu"), source, {1, 2, 3, 4, 5}), (Words{5, 5, 5, 5, 5}));
+}
+
+}  // namespace
+}  // namespace millrace::test
