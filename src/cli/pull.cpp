@@ -1,5 +1,6 @@
 #include "base/cat.h"
 #include "cli/command.h"
+#include "cli/progress_bar.h"
 #include "formats/open.h"
 
 namespace millrace::cli {
@@ -9,7 +10,7 @@ int pull(Flags& flags) {
     std::string model;
     flags.add_model(model);
     flags.parse();
-    print(cat(pull_model(model), '\n'));
+    print(cat(pull_model(model, progress_bar()), '\n'));
     return 0;
 }
 

@@ -1,6 +1,7 @@
 #include "base/log.h"
 #include "base/os.h"
 #include "cli/command.h"
+#include "cli/progress_bar.h"
 #include "cli/table.h"
 #include "formats/mixes.h"
 #include "formats/open.h"
@@ -20,7 +21,7 @@ int quantize(Flags& flags) {
     flags.required();
     flags.add("-t,--threads", threads, "Threads; 0 takes all cores", {0, 1024});
     flags.parse();
-    quantize_model(model, output, mix, {}, threads);
+    quantize_model(model, output, mix, progress_bar(), threads);
     notice("wrote ", output, ", of ", readable_size(os::file_size(output)));
     return 0;
 }

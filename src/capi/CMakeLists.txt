@@ -1,0 +1,30 @@
+include(CMakePackageConfigHelpers)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+set(door ${PROJECT_BINARY_DIR}/rooms/capi)
+file(MAKE_DIRECTORY ${door})
+file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR} ${door}/capi SYMBOLIC)
+
+add_library(millrace_library SHARED ${sources})
+add_library(millrace::millrace ALIAS millrace_library)
+# Before 1.0, a minor version may change the API.
+set_target_properties(millrace_library PROPERTIES OUTPUT_NAME millrace EXPORT_NAME millrace
+    VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+target_include_directories(millrace_library
+    PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>
+    PRIVATE ${door})
+target_link_libraries(millrace_library PRIVATE millrace_engine millrace_formats)
+# A linker with a sysroot of its own does not follow the library's run path to what that needs.
+find_package(CURL REQUIRED)
+cmake_path(GET CURL_LIBRARIES PARENT_PATH dependencies)
+target_link_options(millrace_library INTERFACE "$<BUILD_INTERFACE:LINKER:-rpath-link,${dependencies}>")
+target_compile_definitions(millrace_library PRIVATE MILLRACE_VERSION="${PROJECT_VERSION}")
+
+write_basic_package_version_file(millrace-config-version.cmake COMPATIBILITY SameMinorVersion)
+configure_file(millrace.pc.in millrace.pc @ONLY)
+install(TARGETS millrace_library EXPORT millrace DESTINATION lib)
+install(EXPORT millrace FILE millrace-config.cmake NAMESPACE millrace:: DESTINATION lib/cmake/millrace)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/millrace-config-version.cmake DESTINATION lib/cmake/millrace)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/millrace.pc DESTINATION lib/pkgconfig)
+install(DIRECTORY ${PROJECT_SOURCE_DIR}/include/millrace DESTINATION include)
+install(DIRECTORY ${PROJECT_SOURCE_DIR}/examples DESTINATION share/doc/millrace)

@@ -1,0 +1,1 @@
+millrace_test(capi USES library formats)
