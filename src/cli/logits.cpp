@@ -44,12 +44,10 @@ int logits(Flags& flags) {
     std::string tokens_path;
     std::string output_path;
     engine::Options options{.all_logits = true};
-    int chunk = options.batch;
     flags.add("--tokens", tokens_path, "A file of token ids, with spaces between them");
     flags.required();
     flags.add("-o,--output", output_path, "The .npy file for float32 logits [tokens, vocabulary]");
     flags.required();
-    flags.add("-b,--batch-size", chunk, "Feed this many tokens at a time, in steps of at most -ub", {1});
     add_context(flags, options);
     const ModelFlags model(flags, options);
     flags.parse();
@@ -57,11 +55,11 @@ int logits(Flags& flags) {
     const std::vector<Token> tokens = read_tokens(tokens_path);
     const int length = static_cast<int>(std::min<size_t>(tokens.size(), engine::max_context));
     if (options.context == 0) options.context = length;
-    options.batch = std::min({options.batch, chunk, length});
+    options.batch = std::min(options.batch, length);
     os::AtomicFile output(output_path);
     engine::Runner runner(model.open(), options);
     output.write(npy_header(tokens.size(), runner.model().vocabulary));
-    engine::evaluate(runner, tokens, chunk, 0,
+    engine::evaluate(runner, tokens, model.batch(), 0,
                      [&](int, std::span<const float> row) { output.write(std::as_bytes(row)); });
     output.commit();
     model.report(runner);

@@ -1,5 +1,6 @@
 #include "cli/model_flags.h"
 
+#include <algorithm>
 #include <charconv>
 #include <cstdio>
 #include <limits>
@@ -34,7 +35,8 @@ ModelFlags::ModelFlags(Flags& flags, engine::Options& options) : options_(option
     flags.add("-cmoe,--cpu-moe", cpu_experts_, "Keep all experts on the CPU");
     flags.add("-ncmoe,--n-cpu-moe", options.cpu_expert_layers, "Keep the experts of the first N layers on the CPU",
               {0});
-    flags.add("-t,--threads", options.threads, "The CPU's threads; 0 for one a core", {0, 1024});
+    flags.add("-t,--threads", options.threads, "The CPU's threads; 0 for one a core", {-1, 1024});
+    flags.add("-b,--batch-size", batch_, "Feed this many tokens at a time, in steps of at most -ub", {1});
     flags.add("-ub,--ubatch-size", options.batch, "The most tokens in one step", {1, engine::max_batch});
 
     flags.group("Diagnosis");
@@ -50,6 +52,9 @@ ModelFlags::ModelFlags(Flags& flags, engine::Options& options) : options_(option
 Gguf ModelFlags::open() const {
     options_.gpu_layers = parse_gpu_layers(gpu_layers_);
     if (cpu_experts_) options_.cpu_expert_layers = std::numeric_limits<int>::max();
+    options_.batch = std::min(options_.batch, batch_);
+    options_.threads = std::max(options_.threads, 0);
+    if (options_.devices == std::vector<std::string>{"none"}) options_.devices = {"cpu"};
     options_.replay = !no_replay_;
     options_.progress = progress_bar();
     // A wrong word should not wait for a download.

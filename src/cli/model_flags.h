@@ -23,6 +23,9 @@ public:
     /// After `parse`: completes the options, and opens the model, fetching it if need be.
     Gguf open() const;
 
+    /// -b
+    int batch() const { return batch_; }
+
     /// When the work is done: prints the profile and writes the trace, if they were asked for.
     void report(engine::Runner& runner) const;
 
@@ -30,6 +33,7 @@ private:
     engine::Options& options_;
     std::string model_;
     std::string gpu_layers_ = "auto";
+    int batch_ = engine::max_batch;
     bool cpu_experts_ = false;
     bool no_replay_ = false;
 };

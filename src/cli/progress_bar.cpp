@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <memory>
+#include <utility>
 
 #include "base/log.h"
 #include "base/printed.h"
@@ -14,6 +15,11 @@ const std::chrono::steady_clock::time_point start = std::chrono::steady_clock::n
 
 class Bar {
 public:
+    Bar() = default;
+    Bar(const Bar&) = delete;
+    Bar& operator=(const Bar&) = delete;
+    ~Bar() { erase(); }
+
     void show(std::string_view task, uint64_t done, uint64_t total) {
         const double now = seconds_since_start();
         if (task != task_) {
@@ -24,7 +30,7 @@ public:
         if (!complete && now < due_) return;
         due_ = now + interval();
         if (complete) {
-            if (on_terminal_) std::fputs(clear_line, stderr);
+            erase();
             task_.clear();
             return;
         }
@@ -41,14 +47,20 @@ private:
 
     double interval() const { return on_terminal_ ? 0.2 : 10; }
 
-    void draw(double share, const std::string& figures) const {
+    void erase() {
+        if (std::exchange(drawn_, false)) std::fputs(clear_line, stderr);
+    }
+
+    void draw(double share, const std::string& figures) {
+        drawn_ = true;
         constexpr int width = 20;
-        // The line must fit 80 columns to be redrawn. It ends at its start, so that an error overwrites it.
+        // The line must fit 80 columns to be redrawn. It ends at its start, so that a notice overwrites it.
         const std::string filled(static_cast<size_t>(share * width), '#');
         std::fprintf(stderr, "%s%.36s [%-*s] %s\r", clear_line, task_.c_str(), width, filled.c_str(), figures.c_str());
     }
 
     bool on_terminal_ = os::is_terminal(stderr);
+    bool drawn_ = false;
     std::string task_;
     double due_ = 0;
 };

@@ -131,6 +131,8 @@ void chat(Conversation& conversation) {
         try {
             const os::InterruptFlag interrupt;
             conversation.say(*message, &interrupt);
+        } catch (const UsageError& error) {
+            notice("error: ", error.what(), ". The message was dropped; /clear drops the earlier ones too.");
         } catch (const Error& error) {
             notice("error: ", error.what());
         }

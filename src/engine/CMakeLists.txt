@@ -1,5 +1,2 @@
-if(NOT TARGET millrace_check)
-    return()
-endif()
 find_package(Threads REQUIRED)
 millrace_room(engine USES models text compiler check drivers LINKS Threads::Threads)

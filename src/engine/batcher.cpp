@@ -66,78 +66,70 @@ void Batcher::step() {
 
 void Batcher::fail_all(const std::exception_ptr& cause) {
     for (const auto& job : running_) job->exchange->fail(cause);
-    for (const auto& job : preempted_)
-        if (job->generated() > 0) job->exchange->fail(cause);
-    // One that only found no room has lost nothing, so it waits again.
-    for (; !preempted_.empty(); preempted_.pop_back()) {
-        const Job& job = *preempted_.back();
-        if (!queue_.empty() && queue_.front().exchange == job.exchange) queue_.pop_front();
-        queue_.push_front({job.exchange, job.index});
-    }
+    for (const auto& job : preempted_) job->exchange->fail(cause);
 }
 
 void Batcher::drop_closed() {
     const auto is_closed = [](const auto& job) { return !job->exchange->is_open(); };
     for (const auto& job : std::vector(running_))
         if (is_closed(job)) retire(job, true);
-    if (std::erase_if(preempted_, is_closed) > 0) full_ = false;
+    std::erase_if(preempted_, is_closed);
     std::erase_if(queue_, [](const Waiting& waiting) { return !waiting.exchange->is_open(); });
 }
 
+/// In the order of arrival, so that a long prompt is not passed over for ever.
 void Batcher::admit() {
-    const Capacity& capacity = runner_.capacity();
-    while (!full_ && std::ssize(running_) < capacity.sequences) {
-        // A job that could get no rows yet is better off waiting: by then more of its prompt may be in the cache.
-        int rows = 0;
-        for (const auto& job : running_) rows += std::max(unfed(*job), capacity.samples ? 1 : 0);
-        if (rows >= capacity.rows) return;
-        if (preempted_.empty()) {
-            const std::shared_ptr<Job> job = next_job();
-            if (!job) return;
-            preempted_.push_back(job);
+    for (; !preempted_.empty(); preempted_.pop_front()) {
+        Job& job = *preempted_.front();
+        job.sequence = sequences_.start(job.tokens, job.length() - 1);
+        if (job.sequence == nullptr) return;
+        job.checkpoints.clear();
+        running_.push_back(preempted_.front());
+    }
+    while (!queue_.empty() && std::ssize(running_) < runner_.capacity().sequences) {
+        const auto [exchange, index] = queue_.front();
+        const std::vector<Token>& prompt = exchange->prompt(index);
+        // The last token is always computed, for its logits.
+        const int reusable = exchange->request.reuse ? static_cast<int>(prompt.size()) - 1 : 0;
+        if (is_being_read(std::span(prompt).first(reusable))) return;
+        Sequence* sequence = sequences_.start(prompt, reusable);
+        if (sequence == nullptr) return;
+        if (++queue_.front().next_reply == exchange->replies) queue_.pop_front();
+        try {
+            start(make_job(exchange, index), *sequence);
+        } catch (const std::exception&) {
+            exchange->fail(std::current_exception());
+            sequences_.release(*sequence);
+            return;
         }
-        full_ = !start(preempted_.front());
-        if (!full_) preempted_.pop_front();
     }
 }
 
-std::shared_ptr<Job> Batcher::next_job() {
-    if (queue_.empty()) return nullptr;
-    const auto [exchange, index] = queue_.front();
-    const auto reads_same_prompt = [&](const auto& job) {
-        return job->exchange == exchange && job->index == index - 1 && job->generated() == 0 && unfed(*job) > 0;
-    };
-    if (index % exchange->request.choices != 0 && std::ranges::any_of(running_, reads_same_prompt)) return nullptr;
-    if (++queue_.front().next_reply == exchange->replies) queue_.pop_front();
-
-    const Capacity& capacity = runner_.capacity();
-    try {
-        if (!capacity.samples) return make_embedding(exchange, index, capacity.pooling, runner_.model().width);
-        return make_generation(exchange, index, tokenizer_, runner_.model().vocabulary, capacity.sequence_limit);
-    } catch (const std::exception&) {
-        exchange->fail(std::current_exception());
-        return nullptr;
-    }
+/// Whether a running job is about to put much of this prefix in the cache, so that waiting for it saves work.
+bool Batcher::is_being_read(std::span<const Token> prefix) const {
+    return std::ranges::any_of(running_, [&](const auto& job) {
+        return unfed(*job) >= graph::page_cells &&
+               common_prefix(prefix, job->tokens) >= job->sequence->length() + graph::page_cells;
+    });
 }
 
-bool Batcher::start(const std::shared_ptr<Job>& job) {
+std::shared_ptr<Job> Batcher::make_job(const std::shared_ptr<Exchange>& exchange, int index) const {
     const Capacity& capacity = runner_.capacity();
-    const bool is_new = job->generated() == 0;
-    // The last token is always computed, for its logits.
-    job->sequence = sequences_.start(job->tokens, job->exchange->request.reuse || !is_new ? job->length() - 1 : 0);
-    if (job->sequence == nullptr) return false;
-    running_.push_back(job);
-    job->checkpoints.clear();
-    if (!is_new) return true;
+    if (!capacity.samples) return make_embedding(exchange, index, capacity.pooling, runner_.model().width);
+    return make_generation(exchange, index, tokenizer_, runner_.model().vocabulary, capacity.sequence_limit);
+}
 
-    job->cached_length = job->sequence->length();
-    metrics_.prompt_tokens += job->prompt_length;
-    metrics_.cached_tokens += job->cached_length;
+void Batcher::start(const std::shared_ptr<Job>& job, Sequence& sequence) {
+    const Capacity& capacity = runner_.capacity();
+    job->sequence = &sequence;
+    job->cached_length = sequence.length();
     if (capacity.stateful() && capacity.slots > capacity.sequences) {
         job->checkpoints = checkpoint_positions(job->tokens, tokenizer_);
         std::erase_if(job->checkpoints, [&](int position) { return position < job->cached_length; });
     }
-    return true;
+    running_.push_back(job);
+    metrics_.prompt_tokens += job->prompt_length;
+    metrics_.cached_tokens += job->cached_length;
 }
 
 /// Takes the checkpoints that are due, and gives each job room for its next row. If the cache is full, the youngest job
@@ -159,7 +151,6 @@ void Batcher::make_room() {
         const std::shared_ptr<Job> youngest = running_.back();
         retire(youngest, true);
         preempted_.push_front(youngest);
-        full_ = !running_.empty();
         metrics_.preemptions++;
     }
 }
@@ -168,24 +159,33 @@ Batcher::Step Batcher::compose() {
     Step step;
     const std::vector<std::shared_ptr<Job>> jobs = running_;
     std::vector<std::shared_ptr<Job>> reading;
-    int depth = 0;
     for (const auto& job : jobs) {
         if (decodes(*job)) {
             const Token token = job->in_flight > 0 ? earlier_token(job->last_output) : job->tokens.back();
             add(step, job, {&token, 1});
         } else if (unfed(*job) > 0) {
             reading.push_back(job);
-            depth = std::max(depth, job->sequence->length());
         }
     }
-    for (const auto& job : reading) add_prompt(step, job, runner_.rows_at(depth));
+    // Short prompts may take up to half of the rows before a long one that came first.
+    int spare = runner_.capacity().samples ? (runner_.capacity().rows - step.rows) / 2 : 0;
+    std::vector<std::shared_ptr<Job>> longer;
+    for (const auto& job : reading) {
+        const bool is_short = unfed(*job) <= spare;
+        spare -= is_short ? unfed(*job) : 0;
+        if (is_short)
+            add_prompt(step, job);
+        else
+            longer.push_back(job);
+    }
+    for (const auto& job : longer) add_prompt(step, job);
     return step;
 }
 
-void Batcher::add_prompt(Step& step, const std::shared_ptr<Job>& job, int row_limit) {
+void Batcher::add_prompt(Step& step, const std::shared_ptr<Job>& job) {
     const Capacity& capacity = runner_.capacity();
     const int position = job->sequence->length();
-    int rows = std::min(unfed(*job), row_limit - step.rows);
+    int rows = std::min(unfed(*job), capacity.rows - step.rows);
     if (!job->checkpoints.empty()) rows = std::min(rows, job->checkpoints.back() - position);
     if (!capacity.samples && capacity.causal) rows = std::min(rows, capacity.outputs - step.rows);
     // An encoder's rows all attend to each other, so its text cannot be cut.
@@ -242,7 +242,6 @@ void Batcher::retire(const std::shared_ptr<Job>& job, bool keep) {
     if (!keep) sequences_.roll_back(sequence, 0);
     sequences_.release(sequence);
     std::erase(running_, job);
-    full_ = false;
 }
 
 void Batcher::count_cells() {

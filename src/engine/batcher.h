@@ -46,11 +46,12 @@ private:
 
     void drop_closed();
     void admit();
-    std::shared_ptr<Job> next_job();
-    bool start(const std::shared_ptr<Job>& job);
+    bool is_being_read(std::span<const Token> prefix) const;
+    std::shared_ptr<Job> make_job(const std::shared_ptr<Exchange>& exchange, int index) const;
+    void start(const std::shared_ptr<Job>& job, Sequence& sequence);
     void make_room();
     Step compose();
-    void add_prompt(Step& step, const std::shared_ptr<Job>& job, int row_limit);
+    void add_prompt(Step& step, const std::shared_ptr<Job>& job);
     void add(Step& step, const std::shared_ptr<Job>& job, std::span<const Token> tokens);
     void collect();
     void retire(const std::shared_ptr<Job>& job, bool keep);
@@ -62,10 +63,8 @@ private:
     Metrics& metrics_;
     Sequences sequences_;
     std::vector<std::shared_ptr<Job>> running_;
-    /// Jobs that found no room, or gave theirs up. They go before the queue.
+    /// Jobs that gave up their room. They go before the queue.
     std::deque<std::shared_ptr<Job>> preempted_;
-    /// The first of those need not try again until a job has left.
-    bool full_ = false;
     Step pending_;
 };
 

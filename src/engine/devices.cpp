@@ -51,7 +51,8 @@ private:
 
 Devices::Devices(const Options& options)
     : registry_(options.backends ? options.backends() : all_backends(options.threads)),
-      disabled_(parse_disabled(options.disable)) {
+      disabled_(parse_disabled(options.disable)),
+      checks_(!options.backends) {
     require<UsageError>(options.shares.empty() || options.shares.size() == options.devices.size(),
                         "--tensor-split has ", options.shares.size(), " numbers, but --device names ",
                         options.devices.size(), " devices");
@@ -67,7 +68,8 @@ void Devices::choose(const std::string& name) {
         chosen_.push_back(&cpu());
         return;
     }
-    open_.push_back(std::make_shared<MeteredDevice>(check::open_checked(registry_, name, disabled_)));
+    open_.push_back(std::make_shared<MeteredDevice>(checks_ ? check::open_checked(registry_, name, disabled_)
+                                                            : registry_.open(name, disabled_)));
     chosen_.push_back(open_.back().get());
 }
 

@@ -34,6 +34,7 @@ private:
 
     Registry registry_;
     Disabled disabled_;
+    bool checks_;
     std::vector<std::shared_ptr<Device>> open_;
     std::vector<Device*> chosen_;
 };

@@ -20,6 +20,8 @@ public:
     const Request request;
     const int replies;
 
+    const std::vector<Token>& prompt(int reply) const { return request.prompts[reply / request.choices]; }
+
     State state() const { return state_; }
     bool is_open() const { return state_ == State::Open; }
 

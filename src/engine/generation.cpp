@@ -41,7 +41,9 @@ public:
         // The first choice is the reply that the same seed gives alone, since mix(0) is 0.
         const uint32_t seed = *sampling_.seed ^ graph::mix(index % request_.choices);
         const auto counter = static_cast<uint32_t>(generated() + in_flight);
-        run.sampling = {sampling_.temperature, sampling_.top_k, sampling_.top_p, sampling_.min_p, seed, counter};
+        // Dividing by less could overflow, and would change nothing else.
+        const float temperature = sampling_.temperature < 1e-6F ? 0 : sampling_.temperature;
+        run.sampling = {temperature, sampling_.top_k, sampling_.top_p, sampling_.min_p, seed, counter};
         run.adjustment = {penalties(), terms(), allowed()};
     }
 

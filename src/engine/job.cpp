@@ -3,10 +3,7 @@
 namespace millrace::engine {
 
 Job::Job(std::shared_ptr<Exchange> exchange, int index)
-    : exchange(std::move(exchange)),
-      index(index),
-      tokens(this->exchange->request.prompts[index / this->exchange->request.choices]),
-      prompt_length(length()) {}
+    : exchange(std::move(exchange)), index(index), tokens(this->exchange->prompt(index)), prompt_length(length()) {}
 
 Update Job::update() const {
     return {.index = index,

@@ -53,7 +53,7 @@ void evaluate(Runner& runner, std::span<const Token> tokens, int chunk, int firs
     while (sequence.length() < length) {
         const int position = sequence.length();
         const int unwanted = std::max(0, first_wanted - position);
-        const int rows = std::min({length - position, chunk - position % chunk, runner.rows_at(position),
+        const int rows = std::min({length - position, chunk - position % chunk, runner.capacity().rows,
                                    unwanted + runner.capacity().outputs});
         Run run = sequences.append(sequence, tokens.subspan(position, rows));
         run.wanted = std::max(0, rows - unwanted);

@@ -46,7 +46,8 @@ struct Options {
 
     bool quiet = false;  ///< no notice of the devices and the context, unless a part did not fit
     Progress progress;
-    std::function<Registry()> backends;  ///< in place of the machine's; it must have "cpu"
+    /// In place of the machine's, with "cpu" among them. Their fast paths are trusted without a check.
+    std::function<Registry()> backends;
 };
 
 }  // namespace millrace::engine

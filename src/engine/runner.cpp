@@ -61,23 +61,16 @@ Runner::Runner(const Gguf& file, const Options& options)
       devices_(options),
       workspace_(fit(model_, devices_, options)),
       executor_(compiler_options(options, workspace_->layout().placement)) {
-    if (!options.quiet || workspace_->layout().spilled)
-        for (const std::string& line : describe(*workspace_)) notice(line);
-    if (capacity().sequence_limit > model_.trained_context)
-        notice("the model was trained for a context of ", model_.trained_context, " tokens, and may ramble past it");
-
     const std::vector<Device*> used = workspace_->layout().placement.devices();
     queues_ahead_ = used.size() == 1 && !is_cpu(*used[0]);
     executor_.reserve(workspace_->arena());
     workspace_->load(options.progress);
     if (options.poison) workspace_->poison();
-}
 
-int Runner::rows_at(int depth) const {
-    // Attention's work in one dispatch grows with rows times depth: this is 512 rows at a depth of 72K.
-    constexpr int64_t most_scores = int64_t{36} << 20;
-    const int bounded = std::max(row_bucket_within(most_scores / std::max(depth, 1)), capacity().sequences);
-    return capacity().causal ? std::min(capacity().rows, bounded) : capacity().rows;
+    if (!options.quiet || workspace_->layout().spilled)
+        for (const std::string& line : describe(*workspace_)) notice(line);
+    if (capacity().sequence_limit > model_.trained_context)
+        notice("the model was trained for a context of ", model_.trained_context, " tokens, and may ramble past it");
 }
 
 compiler::Program& Runner::program_for(const Shape& shape) {

@@ -53,8 +53,6 @@ public:
 
     /// Whether `submit` returns while the device works, and takes `earlier_token`.
     bool queues_ahead() const { return queues_ahead_; }
-    /// The most rows of a step that attends this deep: few enough that no dispatch trips a desktop's watchdog.
-    int rows_at(int depth) const;
 
     /// One write of the parameters, one submission, and a read of the results.
     std::unique_ptr<Flight> submit(const Batch& batch);

@@ -98,7 +98,8 @@ private:
         Options options = options_;
         options.progress = [this](std::string_view task, uint64_t done, uint64_t total) {
             // A fault in the vocabulary need not wait for the weights.
-            if (tokenizer_.wait_for(std::chrono::seconds(0)) == std::future_status::ready) tokenizer_.get();
+            if (done == total || tokenizer_.wait_for(std::chrono::seconds(0)) == std::future_status::ready)
+                tokenizer_.get();
             if (options_.progress) options_.progress(task, done, total);
         };
         runner_ = std::make_unique<Runner>(file_, options);
@@ -229,7 +230,7 @@ Reply Scheduler::generate(Request request) {
 
     const auto exchange = std::make_shared<Exchange>(std::move(request));
     for (int index = 0; index < exchange->replies; index++) {
-        const size_t prompt = exchange->request.prompts[index / exchange->request.choices].size();
+        const size_t prompt = exchange->prompt(index).size();
         exchange->push({.index = index, .finish = Finish::Length, .prompt_tokens = static_cast<int>(prompt)});
     }
     return Reply(exchange);

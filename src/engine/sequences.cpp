@@ -12,11 +12,11 @@ using Use = Sequence::Use;
 
 int pages_for(int length) { return divide_up(length, page_cells); }
 
+}  // namespace
+
 int common_prefix(std::span<const Token> a, std::span<const Token> b) {
     return static_cast<int>(std::ranges::mismatch(a, b).in1 - a.begin());
 }
-
-}  // namespace
 
 Sequences::Sequences(Workspace& workspace)
     : workspace_(&workspace), capacity_(workspace.layout().capacity), references_(capacity_.pages) {

@@ -23,6 +23,8 @@ struct Sequence {
     int length() const { return static_cast<int>(tokens.size()); }
 };
 
+int common_prefix(std::span<const Token> a, std::span<const Token> b);
+
 /// Hands out slots and pages. Sequences share the pages of a common prefix, and one that has ended stays for its
 /// prefix until its room is needed. All that it does on a device is queued behind the steps already submitted.
 class Sequences {

@@ -37,6 +37,7 @@ Rotary::Scaling read_scaling(const Model& model) {
     scaling.original_context = std::max(1, keys.count("rope.scaling.original_context_length", model.trained_context));
     scaling.fast_turns = positive(keys, "rope.scaling.yarn_beta_fast", scaling.fast_turns);
     scaling.slow_turns = positive(keys, "rope.scaling.yarn_beta_slow", scaling.slow_turns);
+    scaling.whole_pairs = keys.flag("rope.scaling.yarn_truncate", true);
     const float usual_magnitude = 1 + 0.1F * std::log(std::max(scaling.factor, 1.0F));
     scaling.magnitude *= positive(keys, "rope.scaling.yarn_attn_factor", usual_magnitude);
     return scaling;
@@ -50,8 +51,10 @@ double stretched_share(const Rotary& rotary, int columns, int pair) {
         const double wavelength = scaling.original_context / turns;
         return columns * std::log(wavelength / (2 * std::numbers::pi)) / (2 * std::log(double{rotary.base}));
     };
-    const double first = std::max(0.0, std::floor(pair_with(scaling.fast_turns)));
-    const double last = std::min(columns - 1.0, std::ceil(pair_with(scaling.slow_turns)));
+    const double fast = pair_with(scaling.fast_turns);
+    const double slow = pair_with(scaling.slow_turns);
+    const double first = std::max(0.0, scaling.whole_pairs ? std::floor(fast) : fast);
+    const double last = std::min(columns - 1.0, scaling.whole_pairs ? std::ceil(slow) : slow);
     return std::clamp((pair - first) / std::max(last - first, 0.001), 0.0, 1.0);
 }
 

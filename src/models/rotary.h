@@ -15,6 +15,7 @@ struct Rotary {
         int original_context = 0;
         float fast_turns = 32;
         float slow_turns = 1;
+        bool whole_pairs = true;  ///< the ramp between those two starts and ends at whole pairs
         float magnitude = 1;
     };
 
