@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import tarfile
 from pathlib import Path
@@ -124,3 +125,50 @@ def test_it_runs_a_real_model(package: Path, smollm2: str, name: str) -> None:
     # Only so that it finds the model that is already there.
     places = {key: os.environ[key] for key in ("HOME", "HF_HOME", "XDG_CACHE_HOME") if key in os.environ}
     assert "Paris" in run(package / "bin/millrace", *command, **places).stdout
+
+
+def assert_example_answers(program: Path, model: str) -> None:
+    assert "Paris" in subprocess.check_output([program, model, "What is the capital of France?", "cpu"], text=True)
+
+
+def build_example(source: Path, folder: Path, *options: str, target: str = "chat") -> None:
+    subprocess.run(["cmake", "-S", source, "-B", folder, "-G", "Ninja", *options], check=True)
+    subprocess.run(["cmake", "--build", folder, "--target", target], check=True)
+
+
+def test_the_example_builds_with_find_package(package: Path, smollm2: str, tmp_path: Path) -> None:
+    example = package / "share/doc/millrace/examples/chat"
+    build_example(example, tmp_path, f"-DCMAKE_PREFIX_PATH={package}", "-DCMAKE_C_FLAGS=-std=c99 -pedantic -Werror")
+    assert_example_answers(tmp_path / "chat", smollm2)
+
+
+def test_the_example_builds_with_pkg_config(package: Path, smollm2: str, tmp_path: Path) -> None:
+    program = shutil.which("pkg-config") or missing("there is no pkg-config")
+    (tmp_path / "sdk").symlink_to(package)  # Not every pkg-config can write a path with a space.
+    flags = run(program, "--cflags", "--libs", "millrace", PKG_CONFIG_PATH=str(tmp_path / "sdk/lib/pkgconfig")).stdout
+    subprocess.run(
+        [os.environ["CC"], ROOT / "examples/chat/chat.c", *flags.split(), "-o", tmp_path / "chat"], check=True
+    )
+    assert_example_answers(tmp_path / "chat", smollm2)
+
+
+def test_the_library_exports_its_header_and_nothing_else(package: Path) -> None:
+    declared = re.findall(
+        r"^MILLRACE_API [^(]*?(millrace_\w+)\(", (package / "include/millrace/millrace.h").read_text(), re.M
+    )
+    exported = binutil("nm", "--dynamic", "--defined-only", "--just-symbols", package / "lib/libmillrace.so").split()
+    assert sorted(exported) == sorted(declared)
+
+
+def test_the_example_builds_with_fetch_content(smollm2: str, tmp_path: Path) -> None:
+    """Linking compiles the whole library afresh, so it is left to MILLRACE_SLOW_TESTS=1."""
+    if not (ROOT / ".git").exists():
+        pytest.skip("this is no git checkout")
+    commit = subprocess.check_output(["git", "-C", ROOT, "rev-parse", "HEAD"], text=True).strip()
+    whole = os.environ.get("MILLRACE_SLOW_TESTS") == "1"
+    options = [f"-DMILLRACE_GIT={ROOT.as_uri()}", f"-DMILLRACE_TAG={commit}"]
+    build_example(
+        ROOT / "examples/chat", tmp_path, *options, target="chat" if whole else "CMakeFiles/chat.dir/chat.c.o"
+    )
+    if whole:
+        assert_example_answers(tmp_path / "chat", smollm2)

@@ -1,0 +1,238 @@
+"""Fetching, against a mock hub on loopback."""
+
+import hashlib
+import os
+import socket
+import subprocess
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from mock_hub import Answer, MockHub, Seen
+from plain_checkpoint import edit, write_llama, write_safetensors
+
+from harness import Millrace
+
+NAME = "owner/name"
+
+
+def files_of(folder: Path) -> dict[str, bytes]:
+    return {str(path.relative_to(folder)): path.read_bytes() for path in sorted(folder.rglob("*")) if path.is_file()}
+
+
+@pytest.fixture(scope="module")
+def ggufs(millrace: Millrace, tmp_path_factory: pytest.TempPathFactory) -> dict[str, bytes]:
+    source, folder = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("ggufs")
+    write_llama(source)
+    for quant in ("Q8_0", "Q4_K_M", "F16"):
+        millrace("quantize", source, folder / f"a model #1-{quant}.gguf", quant)
+    return {"README.md": b"", "mmproj-Q4_K_M.gguf": b"not the model"} | files_of(folder)
+
+
+@pytest.fixture
+def hub(home: Path, ggufs: dict[str, bytes], monkeypatch: pytest.MonkeyPatch) -> Iterator[MockHub]:
+    hub = MockHub()
+    hub.files = dict(ggufs)
+    monkeypatch.setenv("HF_ENDPOINT", hub.url + "/")
+    yield hub
+    hub.close()
+
+
+@pytest.fixture
+def offline() -> Iterator[dict[str, str]]:
+    """An endpoint that refuses connections."""
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        yield {"HF_ENDPOINT": f"http://127.0.0.1:{closed.getsockname()[1]}"}
+
+
+def pull(millrace: Millrace, name: str = NAME, env: dict[str, str] | None = None) -> bytes:
+    return Path(millrace("pull", name, env=env).stdout.strip()).read_bytes()
+
+
+def model(hub: MockHub, quant: str = "Q4_K_M") -> bytes:
+    return hub.files[f"a model #1-{quant}.gguf"]
+
+
+def test_a_fetched_model_runs_with_no_network(millrace: Millrace, hub: MockHub, offline: dict[str, str]) -> None:
+    assert "is not on this computer" in millrace.error("tokenize", NAME, env=offline)
+    assert pull(millrace) == model(hub)
+    assert pull(millrace, "owner/name:q8_0") == model(hub, "Q8_0")
+    hub.seen.clear()
+    for name in (NAME, "Owner/Name:Q4_K_M", "owner/name:Q8_0"):
+        assert millrace.json("tokenize", name, stdin="ab") == [256]
+    assert hub.seen == []
+    assert pull(millrace, env=offline) == model(hub)
+    assert "a model #1-Q8_0" in millrace.error("pull", "owner/name:Q5_0")
+
+
+def test_pull_fetches_only_what_changed_and_rm_leaves_nothing(millrace: Millrace, hub: MockHub, home: Path) -> None:
+    pull(millrace)
+    hub.files["README.md"] = b"new words"
+    pull(millrace)
+    assert len(hub.downloads()) == 1
+    hub.files["a model #1-Q4_K_M.gguf"] = model(hub, "F16")
+    assert pull(millrace) == model(hub, "F16")
+    pull(millrace, "owner/name:Q8_0")
+    listed = [line.split()[0] for line in millrace("list").stdout.splitlines()[1:]]
+    assert sorted(listed) == ["owner/name:Q4_K_M", "owner/name:Q8_0"]
+    assert millrace("rm", "owner/name:Q8_0").stdout == "removed owner/name:Q8_0\n"
+    assert millrace("rm", NAME).stdout == "removed owner/name:Q4_K_M\n"
+    assert not any(files_of(home).values())
+    assert "is not among" in millrace.error("rm", NAME)
+
+
+@pytest.mark.parametrize("source", ["variable", "file"])
+def test_the_token_goes_only_to_the_hub(millrace: Millrace, hub: MockHub, home: Path, source: str) -> None:
+    home.mkdir()
+    (home / "token").write_text("hf_file\r\n")
+    pull(millrace, "owner/old-name", env={"HF_TOKEN": "hf_variable"} if source == "variable" else {})
+    assert {(seen.on_hub, seen.token) for seen in hub.seen} == {(True, f"Bearer hf_{source}"), (False, None)}
+
+
+def test_a_next_page_on_another_server_gets_no_token(millrace: Millrace, hub: MockHub) -> None:
+    def link_elsewhere(_: Seen, answer: Answer) -> None:
+        if "Link" in answer.headers:
+            answer.headers["Link"] = answer.headers["Link"].replace(hub.url, hub.storage_url)
+
+    hub.tamper = link_elsewhere
+    pull(millrace, env={"HF_TOKEN": "hf_secret"})
+    assert [seen.token for seen in hub.seen if "cursor" in seen.path] == [None]
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_broken_connection_is_resumed(millrace: Millrace, hub: MockHub, ranges: bool) -> None:
+    def cut(seen: Seen, answer: Answer) -> Answer | None:
+        if not seen.on_hub and len(hub.downloads()) < 3:
+            return replace(answer, cut=1000)
+        return None if seen.on_hub or ranges else Answer(200, {}, model(hub))
+
+    hub.tamper = cut
+    assert pull(millrace) == model(hub)
+    assert [seen.range for seen in hub.downloads()] == [None, "bytes=1000-", "bytes=2000-"]
+
+
+@pytest.mark.parametrize("spoiled", [False, True])
+def test_a_killed_download_is_no_model_and_goes_on(
+    millrace: Millrace, hub: MockHub, home: Path, offline: dict[str, str], spoiled: bool
+) -> None:
+    release = threading.Event()
+    hub.tamper = lambda seen, answer: None if seen.on_hub else replace(answer, cut=5000, stall=release)
+    with subprocess.Popen([millrace.path, "pull", NAME]) as process:
+        while process.poll() is None and [path.stat().st_size for path in home.rglob("*.partial")] != [5000]:
+            time.sleep(0.02)
+        process.kill()
+    release.set()
+    assert "incomplete" in millrace("list").stdout
+    assert "is not on this computer" in millrace.error("tokenize", NAME, env=offline)
+    if spoiled:
+        next(home.rglob("*.partial")).write_bytes(bytes(5000))
+    hub.tamper = lambda *_: None
+    assert pull(millrace) == model(hub)
+    assert [seen.range for seen in hub.downloads()] == [None, "bytes=5000-"] + [None] * spoiled
+
+
+@pytest.mark.parametrize(("extra", "cause"), [(0, "checksum"), (1, "other bytes")])
+def test_wrong_bytes_are_not_kept(millrace: Millrace, hub: MockHub, home: Path, extra: int, cause: str) -> None:
+    hub.tamper = lambda seen, answer: None if seen.on_hub else replace(answer, body=bytes(len(answer.body) + extra))
+    assert cause in millrace.error("pull", NAME)
+    assert list(home.rglob("*.gguf")) == []
+
+
+def test_it_waits_as_the_hub_asks(millrace: Millrace, hub: MockHub) -> None:
+    refusals = [Answer(429, {"RateLimit": '"api";r=0;t=2'}), Answer(503, {"Retry-After": "0"})]
+    hub.tamper = lambda *_: refusals.pop() if refusals else None
+    start = time.monotonic()
+    assert "trying again in 2 s" in millrace("pull", NAME).stderr
+    assert time.monotonic() - start > 2
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause"),
+    [
+        (Answer(401, {}), "if it is private, set HF_TOKEN"),
+        (Answer(404, {"X-Error-Code": "RepoNotFound"}), "neither a file here nor a model on the hub"),
+        (Answer(403, {"X-Error-Code": "GatedRepo"}), "accept its terms"),
+        (Answer(403, {"X-Error-Message": "Access to this resource is disabled."}), "is disabled"),
+        (Answer(429, {"Retry-After": "86400"}), "limits the rate"),
+        (Answer(500, {"Retry-After": "0"}), "the hub is failing"),
+        (Answer(200, {}, b"<html>Sign in to this network"), "not valid JSON"),
+        (Answer(200, {}, b'{"sha": "../.."}'), "commit's hash"),
+    ],
+)
+def test_each_refusal_names_its_cause(millrace: Millrace, hub: MockHub, answer: Answer, cause: str) -> None:
+    hub.tamper = lambda *_: answer
+    assert cause in millrace.error("pull", NAME)
+
+
+def test_no_name_leads_out_of_the_cache(millrace: Millrace, hub: MockHub, home: Path, tmp_path: Path) -> None:
+    write_llama(tmp_path / "source")
+    hub.files = files_of(tmp_path / "source") | {"../../../../1_Pooling/config.json": b"{}", "../../../up.gguf": b"x"}
+    before = set(tmp_path.rglob("*"))
+    pull(millrace)
+    assert not any("Pooling" in seen.path or "up.gguf" in seen.path for seen in hub.seen)
+    hub.files["model.safetensors.index.json"] = b'{"weight_map": {"a": "../../../../b.safetensors"}}'
+    hub.files["../../../../b.safetensors"] = hub.files.pop("model.safetensors")
+    assert "in the same folder" in millrace.error("pull", NAME)
+    assert all(path == home or path.is_relative_to(home / "millrace") for path in set(tmp_path.rglob("*")) - before)
+
+
+def test_shards_in_a_folder_are_all_fetched(millrace: Millrace, hub: MockHub, peer: Path, tmp_path: Path) -> None:
+    (tmp_path / "whole.gguf").write_bytes(model(hub))
+    (tmp_path / "repository/Q4_K_M").mkdir(parents=True)
+    split = [peer / "bin/llama-gguf-split", "--split-max-tensors", "5", "whole.gguf", "repository/Q4_K_M/m"]
+    subprocess.run(split, cwd=tmp_path, check=True, capture_output=True)
+    hub.files = files_of(tmp_path / "repository")
+    assert "total  12" in millrace("inspect", NAME).stdout
+    assert len(hub.downloads()) == 3
+
+
+def test_safetensors_are_converted_once(millrace: Millrace, hub: MockHub, home: Path, tmp_path: Path) -> None:
+    source = tmp_path / "source"
+    tensors = write_llama(source)
+    millrace("quantize", source, tmp_path / "expected.gguf", "Q8_0")
+    shards = {name: f"model-{index % 2}.safetensors" for index, name in enumerate(tensors)}
+    for shard in set(shards.values()):
+        write_safetensors(source / shard, {name: tensors[name] for name in tensors if shards[name] == shard})
+    edit(source / "model.safetensors.index.json", weight_map=shards)
+    (source / "model.safetensors").rename(source / "consolidated.safetensors")
+    hub.files = files_of(source)
+
+    with ThreadPoolExecutor() as pool:
+        assert list(pool.map(lambda _: millrace.json("tokenize", NAME, stdin="ab"), range(3))) == [[256]] * 3
+    assert "owner/name:F16" in millrace("list").stdout
+    assert list(home.rglob("*.safetensors")) == []
+    path = Path(millrace("inspect", "owner/name:Q8_0").stdout.splitlines()[0])
+    assert path.read_bytes()[-10000:] == (tmp_path / "expected.gguf").read_bytes()[-10000:]
+    assert "no quantisation 'Q9'" in millrace.error("tokenize", "owner/name:q9", status=2)
+    assert len(hub.downloads()) == 2
+
+
+def test_an_unsupported_model_is_refused_before_its_weights(millrace: Millrace, hub: MockHub, tmp_path: Path) -> None:
+    write_llama(tmp_path / "source")
+    edit(tmp_path / "source/config.json", model_type="falcon")
+    hub.files = files_of(tmp_path / "source")
+    assert '"falcon", but the supported ones are llama' in millrace.error("pull", NAME)
+    assert hub.downloads() == []
+
+
+def test_what_other_tools_fetched_is_used_and_never_changed(
+    millrace: Millrace, hub: MockHub, home: Path, offline: dict[str, str]
+) -> None:
+    shared = home / "hub/models--owner--name"
+    blob = shared / "blobs" / hashlib.sha256(model(hub)).hexdigest()
+    for folder in ("blobs", "refs", "snapshots/commit"):
+        (shared / folder).mkdir(parents=True)
+    blob.write_bytes(model(hub))
+    (shared / "refs/main").write_text("commit")
+    (shared / "snapshots/commit/m-Q4_K_M.gguf").symlink_to(blob)
+    before = files_of(shared)
+    assert millrace.json("tokenize", NAME, stdin="ab", env=offline) == [256]
+    assert pull(millrace) == model(hub)
+    assert hub.downloads() == []
+    millrace("rm", NAME)
+    assert files_of(shared) == before
