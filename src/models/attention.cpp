@@ -6,18 +6,21 @@
 
 namespace millrace::models {
 
-AttentionSettings read_attention(const Layer& layer) {
+AttentionSettings read_attention(const Layer& layer, std::string_view suffix) {
     const Keys& keys = layer.keys;
     const int heads = keys.of_layer("attention.head_count", layer.index);
     const int kv_heads = keys.of_layer("attention.head_count_kv", layer.index, heads);
     require(heads > 0 && kv_heads > 0 && heads % kv_heads == 0, keys.full("attention.head_count"), " is ", heads,
             ", which must be a positive multiple of the number of key heads, ", kv_heads);
-    const int key_head = keys.count("attention.key_length", layer.model.width / heads);
-    const int value_head = keys.count("attention.value_length", layer.model.width / heads);
-    for (const int head : {key_head, value_head})
-        require(head > 0 && head <= max_extent / heads, "the metadata implies ", heads, " heads of ", head,
-                " elements, which is not between 1 and ", max_extent, " in all");
+    const int key_head = keys.count(cat("attention.key_length", suffix), layer.model.width / heads);
+    const int value_head = keys.count(cat("attention.value_length", suffix), layer.model.width / heads);
+    for (const int head : {key_head, value_head}) checked_extent(int64_t{heads} * head, "elements in a layer's heads");
     return {.heads = heads, .cache = {kv_heads, key_head, value_head}, .scale = keys.real("attention.scale", 0)};
+}
+
+int sliding_window(const Keys& keys, int layer, int period) {
+    const int window = keys.count("attention.sliding_window", 0);
+    return keys.in_pattern("attention.sliding_window_pattern", layer, period) ? window : 0;
 }
 
 Projections project(const Layer& layer, const AttentionSettings& settings, const Tensor& x) {
@@ -33,6 +36,8 @@ Projections project(const Layer& layer, const AttentionSettings& settings, const
 Tensor attend(const Layer& layer, const AttentionSettings& settings, Projections projections,
               std::optional<int> shared_from) {
     const CacheShape& shape = settings.cache;
+    require(layer.model.causal || shape.window == 0, "a sliding window is not supported where ",
+            layer.keys.full("attention.causal"), " is false");
     const auto prepare = [&](const char* norm, Tensor x) {
         if (settings.head_norms) x = layer.rms_norm(norm, x, shape.key_head);
         return settings.rotary ? rotate(layer, *settings.rotary, x, shape.key_head) : x;

@@ -19,8 +19,12 @@ struct AttentionSettings {
     int value_columns() const { return cache.kv_heads * cache.value_head; }
 };
 
-/// The layer's counts and sizes of heads, and attention.scale.
-AttentionSettings read_attention(const Layer& layer);
+/// The layer's counts and sizes of heads, and attention.scale. `suffix` ends the keys of the sizes.
+AttentionSettings read_attention(const Layer& layer, std::string_view suffix = "");
+
+/// The window of a layer that attention.sliding_window_pattern names, else 0. Without that key, the last layer of each
+/// `period` has none.
+int sliding_window(const Keys& keys, int layer, int period);
 
 struct Projections {
     Tensor queries;

@@ -12,7 +12,7 @@ Tensor decoder(const Network& network, const DecoderStyle& style) {
         AttentionSettings attention = read_attention(layer);
         attention.rotary = rotary;
         attention.head_norms = style.head_norms;
-        attention.cache.window = network.keys.count("attention.sliding_window", 0);
+        attention.cache.window = sliding_window(network.keys, index, 0);
 
         x = layer.narrow(x + self_attention(layer, attention, layer.rms_norm("attn_norm", x)));
         x = x + feed_forward(layer, layer.rms_norm("ffn_norm", x));

@@ -48,6 +48,12 @@ constexpr Consequential consequential[] = {
 
 }  // namespace
 
+int checked_extent(int64_t size, std::string_view what) {
+    require(size > 0 && size <= max_extent, "the metadata implies ", size, " ", what, ", which is not between 1 and ",
+            max_extent);
+    return static_cast<int>(size);
+}
+
 Keys::Keys(const Gguf& file) : metadata_(&file.metadata()), prefix_(cat(file.architecture(), ".")) {}
 
 std::string Keys::full(std::string_view key) const {
@@ -80,6 +86,12 @@ int Keys::of_layer(std::string_view key, int layer, int fallback) const {
 float Keys::real(std::string_view key) const { return metadata_->real(full(key)); }
 float Keys::real(std::string_view key, float fallback) const { return metadata_->real(full(key), fallback); }
 bool Keys::flag(std::string_view key, bool fallback) const { return metadata_->flag(full(key), fallback); }
+
+bool Keys::in_pattern(std::string_view key, int layer, int fallback_period) const {
+    if (has(key) && metadata_->value(full(key)).is_array) return of_layer(key, layer) != 0;
+    const int period = count(key, fallback_period);
+    return period == 0 || (layer + 1) % period != 0;
+}
 
 std::string_view Keys::text(std::string_view key, std::string_view fallback) const {
     return metadata_->text(full(key), fallback);

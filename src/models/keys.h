@@ -11,6 +11,9 @@ namespace millrace::models {
 /// The most that a width, a count of heads or any other extent may be.
 constexpr int max_extent = 1 << 24;
 
+/// For a size that is computed from the metadata: fails, saying `what` it counts, unless it is from 1 to `max_extent`.
+int checked_extent(int64_t size, std::string_view what);
+
 /// The metadata under an architecture's prefix: "block_count" stands for "llama.block_count". It remembers what was
 /// asked for, so that a key which changes the mathematics cannot go unnoticed.
 class Keys {
@@ -30,6 +33,8 @@ public:
     float real(std::string_view key) const;
     float real(std::string_view key, float fallback) const;
     bool flag(std::string_view key, bool fallback) const;
+    /// Whether a layer is in a pattern: a flag for each layer, or a period whose last layer is the one left out.
+    bool in_pattern(std::string_view key, int layer, int fallback_period) const;
     std::string_view text(std::string_view key, std::string_view fallback) const;
 
     /// The key as the file spells it, for messages and for Metadata's other getters. It counts as honoured from now.

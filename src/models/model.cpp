@@ -69,4 +69,17 @@ Tensor Model::logits(Step& step) const {
     return logits;
 }
 
+const GgufTensor& Model::alternate_rows(const GgufTensor& tensor, int run, int turn) const {
+    const std::string name = cat(tensor.name, " part ", turn);
+    auto& [part, bytes] = gathered_[name];
+    if (!part.data.empty()) return part;
+    const size_t run_bytes = bytes_of(tensor.type, tensor.extents[0]) * run;
+    bytes.reserve(tensor.data.size() / 2);
+    for (size_t first = turn * run_bytes; first < tensor.data.size(); first += 2 * run_bytes)
+        bytes.append_range(tensor.data.subspan(first, run_bytes));
+    file.release(tensor.data);
+    part = {name, tensor.type, {tensor.extents[0], tensor.rows() / 2, 1, 1}, bytes};
+    return part;
+}
+
 }  // namespace millrace::models

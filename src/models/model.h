@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <span>
 #include <string_view>
 
@@ -33,6 +34,9 @@ public:
     Tensor hidden(Step& step) const;
     Tensor logits(Step& step) const;
 
+    /// Of a matrix whose rows take turns in runs of `run`: those of turn 0 or 1, copied once and kept.
+    const GgufTensor& alternate_rows(const GgufTensor& tensor, int run, int turn) const;
+
     const Gguf file;
     const Architecture& architecture;
     const Keys keys;
@@ -42,6 +46,14 @@ public:
     const int trained_context;
     const bool causal;
     const Pooling pooling;
+
+private:
+    struct Gathered {
+        GgufTensor tensor;
+        std::vector<std::byte> bytes;
+    };
+
+    mutable std::map<std::string, Gathered> gathered_;
 };
 
 /// The table in architectures.cpp.

@@ -55,6 +55,15 @@ Tensor Scope::optional(std::string_view name, int columns, int rows) const {
     return has(name) ? plain(name, columns, rows) : Tensor{};
 }
 
+Tensor Scope::stacked(std::initializer_list<const char*> names, int columns) const {
+    return step.constant(cat(full(*names.begin()), " stacked"), Type::F32, static_cast<int>(names.size()), columns,
+                         [&] {
+                             std::vector<float> rows;
+                             for (const char* name : names) rows.append_range(values(name, columns));
+                             return rows;
+                         });
+}
+
 Tensor Scope::linear(std::string_view name, const Tensor& x, int outputs) const {
     const Tensor product = matmul(matrix(cat(name, ".weight"), x.columns, outputs), x);
     return product + optional(cat(name, ".bias"), outputs);
@@ -64,7 +73,7 @@ Tensor Scope::rms_norm(std::string_view name, const Tensor& x, int width) const 
     const int columns = width > 0 ? width : x.columns;
     const Tensor weight = plain(cat(name, ".weight"), columns);
     const Tensor bias = optional(cat(name, ".bias"), columns);
-    const graph::Norm norm{.width = columns, .epsilon = epsilon(keys, "attention.layer_norm_rms_epsilon")};
+    const graph::Norm norm{.width = columns, .epsilon = rms_epsilon()};
     return x.graph->add(norm, {x, weight, bias}).front();
 }
 
@@ -73,6 +82,8 @@ Tensor Scope::layer_norm(std::string_view name, const Tensor& x) const {
     const Tensor bias = optional(cat(name, ".bias"), x.columns);
     return graph::layer_norm(x, weight, bias, epsilon(keys, "attention.layer_norm_epsilon"));
 }
+
+float Scope::rms_epsilon() const { return epsilon(keys, "attention.layer_norm_rms_epsilon"); }
 
 Layer::Layer(const Model& model, Step& step, int index) : Scope(model, step, cat("blk.", index, ".")), index(index) {}
 

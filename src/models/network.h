@@ -1,5 +1,6 @@
 #pragma once
 
+#include <initializer_list>
 #include <string>
 #include <string_view>
 
@@ -23,6 +24,8 @@ public:
     Tensor optional(std::string_view name, int columns, int rows = 1) const;
     /// On the host, for Step::constant.
     std::vector<float> values(std::string_view name, int columns, int rows = 1) const;
+    /// F32 [names, columns], with one tensor in each row.
+    Tensor stacked(std::initializer_list<const char*> names, int columns) const;
     std::string full(std::string_view name) const;
 
     // These take a name without one, and use its ".bias" too if the file has it.
@@ -31,6 +34,8 @@ public:
     /// Over each `width` columns, by default the whole row, with the model's epsilon.
     Tensor rms_norm(std::string_view name, const Tensor& x, int width = 0) const;
     Tensor layer_norm(std::string_view name, const Tensor& x) const;
+
+    float rms_epsilon() const;
 
     const Model& model;
     const Keys& keys;

@@ -79,6 +79,8 @@ Rotary read_rotary(const Model& model, Rotary::Pairs pairs) {
             .scaling = read_scaling(model)};
 }
 
+float window_base(const Keys& keys, float fallback) { return positive(keys, "rope.freq_base_swa", fallback); }
+
 Tensor rotate(const Scope& scope, const Rotary& rotary, const Tensor& x, int head) {
     const int columns = rotary.columns > 0 ? rotary.columns : head;
     require(columns <= head && columns % 2 == 0, scope.keys.full("rope.dimension_count"), " is ", columns,

@@ -30,6 +30,9 @@ struct Rotary {
 /// From the rope.* keys. Refuses a kind of scaling that is not supported.
 Rotary read_rotary(const Model& model, Rotary::Pairs pairs);
 
+/// The base of the layers that have a sliding window.
+float window_base(const Keys& keys, float fallback);
+
 /// Turns each `head` columns of `x` by its row's position.
 Tensor rotate(const Scope& scope, const Rotary& rotary, const Tensor& x, int head);
 

@@ -1,0 +1,28 @@
+#include "models/gemma.h"
+
+#include "base/cat.h"
+#include "models/architectures.h"
+#include "models/decoder.h"
+
+namespace millrace::models {
+
+Tensor geglu(const Tensor& gate, const Tensor& up) { return gelu_tanh(gate) * up; }
+
+AttentionSettings gemma_attention(const Layer& layer, int window, std::string_view size_suffix) {
+    AttentionSettings settings = read_attention(layer, size_suffix);
+    settings.head_norms = true;
+    settings.cache.window = window;
+    settings.rotary = read_rotary(layer.model, Rotary::Pairs::Halves);
+    if (window > 0) {
+        settings.rotary = Rotary{.columns = layer.keys.count(cat("rope.dimension_count", size_suffix), 0),
+                                 .base = window_base(layer.keys, Rotary{}.base),
+                                 .file_factors = false};
+    }
+    return settings;
+}
+
+Tensor gemma_head(const Network& network, const Tensor& hidden) {
+    return softcap(output_head(network, hidden), network.keys.real("final_logit_softcapping", 0));
+}
+
+}  // namespace millrace::models

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "models/network.h"
+
+/// Layers that mix rows through a state of fixed size, in attention's place. Their sizes are in the ssm.* keys.
+namespace millrace::models {
+
+/// Mamba-2's selective scan, from ssm_in to ssm_out.
+Tensor mamba_mixer(const Layer& layer, const Tensor& x);
+
+/// The gated delta net, from attn_qkv to ssm_out.
+Tensor delta_net(const Layer& layer, const Tensor& x);
+
+}  // namespace millrace::models
