@@ -14,13 +14,13 @@ struct MatrixShape {
 
 /// All that a kernel may know of a device. The defaults are WebGPU's default limits with no optional feature.
 struct Capabilities {
-    int max_threads = 256;          ///< in a one-dimensional workgroup
-    int shared_bytes = 16384;       ///< of workgroup memory
-    int max_bindings = 8;           ///< buffers in a dispatch
-    unsigned max_groups = 65535;    ///< along each of the grid's two axes
-    size_t max_binding = 128 << 20; ///< bytes in a binding
-    size_t max_buffer = 256 << 20;  ///< bytes in an allocation
-    size_t binding_alignment = 256; ///< of a binding's offset, at least 16
+    int max_threads = 256;           ///< in a one-dimensional workgroup
+    int shared_bytes = 16384;        ///< of workgroup memory
+    int max_bindings = 8;            ///< buffers in a dispatch
+    unsigned max_groups = 65535;     ///< along each of the grid's two axes
+    size_t max_binding = 128 << 20;  ///< bytes in a binding
+    size_t max_buffer = 256 << 20;   ///< bytes in an allocation
+    size_t binding_alignment = 256;  ///< of a binding's offset, at least 16
     /// A dispatch may not bind one buffer both read-only and writable, nor have writable bindings that overlap.
     bool exclusive_writes = false;
     /// Every binding must start at its buffer's first byte.
@@ -40,7 +40,7 @@ struct Capabilities {
 
 /// The language that a driver compiles.
 enum class Dialect {
-    Host,       ///< none: the CPU runs host functions
+    Host,  ///< none: the CPU runs host functions
     Glsl,
     Wgsl,
     OpenCl,

@@ -18,8 +18,8 @@ struct DeviceInfo {
     std::string name;         ///< what --device takes: "vulkan0"
     std::string description;  ///< the card
     std::string driver;       ///< its name and version, which key the caches
-    /// Equal for one card seen through several APIs. They share nothing finer than the PCI vendor number, so it is that,
-    /// in decimal, and all the cards of one vendor are taken from one API.
+    /// Equal for one card seen through several APIs. They share nothing finer than the PCI vendor number, so it is
+    /// that, in decimal, and all the cards of one vendor are taken from one API.
     std::string identity;
     DeviceKind kind = DeviceKind::Software;
     size_t total_memory = 0;

@@ -65,6 +65,7 @@ TEST_F(OtherCards, SubgroupsWhoseSizeCannotBeFixedAreNotUsedAndNorAreMatrices) {
 
 TEST_F(OtherCards, AWorkgroupHoldsNoMoreSubgroupsThanTheCardAllows) {
     EXPECT_EQ(with_subgroups(4, 8).max_threads, 512);
+    EXPECT_EQ(with_subgroups(8, 8).max_threads, 1024);
 }
 
 TEST_F(OtherCards, MatricesMustSumInF32And16x16x16IsPreferred) {

@@ -27,8 +27,8 @@ private:
     std::vector<DeviceInfo> devices_;
 };
 
-DeviceInfo card(DeviceKind kind, const char* vendor, size_t memory = 1) {
-    return {.identity = vendor, .kind = kind, .total_memory = memory};
+DeviceInfo card(DeviceKind kind, std::string_view vendor, size_t memory = 1) {
+    return {.identity = std::string(vendor), .kind = kind, .total_memory = memory};
 }
 
 class Choice : public testing::Test {
@@ -63,7 +63,7 @@ TEST_F(Choice, DiscreteBeatsIntegratedBeatsCpuInAnyOrder) {
     std::vector kinds{Discrete, Integrated, Cpu, Software};
     do {
         registry = {};
-        for (const DeviceKind kind : kinds) add(std::string(name_of(kind)), {card(kind, name_of(kind).data())});
+        for (const DeviceKind kind : kinds) add(std::string(name_of(kind)), {card(kind, name_of(kind))});
         EXPECT_EQ(preferred(), (Names{"discrete0", "integrated0", "cpu"}));
         EXPECT_EQ(registry.best().name, "discrete0");
     } while (std::ranges::next_permutation(kinds).found);

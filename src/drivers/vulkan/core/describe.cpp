@@ -22,7 +22,9 @@ uint32_t subgroup_of(const Properties& properties, const Features& features) {
         features.subgroup_size.computeFullSubgroups == VK_FALSE) {
         return 0;
     }
-    if (sizes.minSubgroupSize != sizes.maxSubgroupSize && !can_choose_subgroup(properties, features)) return 0;
+    const bool can_choose = features.subgroup_size.subgroupSizeControl == VK_TRUE &&
+                            (sizes.requiredSubgroupSizeStages & VK_SHADER_STAGE_COMPUTE_BIT) != 0;
+    if (subgroup_varies(properties) && !can_choose) return 0;
     const uint32_t size = std::clamp(preferred_subgroup, sizes.minSubgroupSize, sizes.maxSubgroupSize);
     return size >= 4 ? size : 0;
 }
@@ -43,10 +45,11 @@ std::optional<MatrixShape> matrix_of(const Properties& properties) {
     return best;
 }
 
-uint32_t threads_of(const Properties& properties, const Features& features, uint32_t subgroup) {
+uint32_t threads_of(const Properties& properties, uint32_t subgroup) {
     const VkPhysicalDeviceLimits& limits = properties.core.limits;
     const uint32_t threads = std::min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]);
-    if (subgroup == 0 || !can_choose_subgroup(properties, features)) return threads;
+    if (subgroup == 0 || !subgroup_varies(properties)) return threads;
+    // This limit binds only the pipelines that ask for a size.
     return std::min<uint64_t>(threads, uint64_t{subgroup} * properties.subgroup_size.maxComputeWorkgroupSubgroups);
 }
 
@@ -60,9 +63,8 @@ DeviceKind kind_of(const Properties& properties) {
     }
 }
 
-bool can_choose_subgroup(const Properties& properties, const Features& features) {
-    return features.subgroup_size.subgroupSizeControl == VK_TRUE &&
-           (properties.subgroup_size.requiredSubgroupSizeStages & VK_SHADER_STAGE_COMPUTE_BIT) != 0;
+bool subgroup_varies(const Properties& properties) {
+    return properties.subgroup_size.minSubgroupSize != properties.subgroup_size.maxSubgroupSize;
 }
 
 Capabilities capabilities_of(const Properties& properties, const Features& features) {
@@ -70,7 +72,7 @@ Capabilities capabilities_of(const Properties& properties, const Features& featu
     const auto& amd = properties.amd;
     Capabilities result;
     result.subgroup = subgroup_of(properties, features);
-    result.max_threads = threads_of(properties, features, result.subgroup);
+    result.max_threads = threads_of(properties, result.subgroup);
     result.shared_bytes = limits.maxComputeSharedMemorySize;
     result.max_bindings = std::min({limits.maxPerStageDescriptorStorageBuffers, limits.maxDescriptorSetStorageBuffers,
                                     limits.maxPerStageResources, most_bindings});

@@ -11,7 +11,8 @@ struct Memory {
 };
 
 DeviceKind kind_of(const Properties& properties);
-bool can_choose_subgroup(const Properties& properties, const Features& features);
+/// If so, a pipeline must ask for its size.
+bool subgroup_varies(const Properties& properties);
 Capabilities capabilities_of(const Properties& properties, const Features& features);
 /// `budget` is null if the driver keeps none.
 Memory memory_of(DeviceKind kind, const VkPhysicalDeviceMemoryProperties& memory,

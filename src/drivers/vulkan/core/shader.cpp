@@ -109,7 +109,7 @@ VkPipeline create_pipeline(const Context& context, const Source& source, VkCompu
     VkPipelineShaderStageRequiredSubgroupSizeCreateInfo size{
         VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO, nullptr, subgroup};
     if (source.uses_subgroups && subgroup > 0) {
-        if (can_choose_subgroup(adapter.properties, adapter.features)) chain(info.stage, size);
+        if (subgroup_varies(adapter.properties)) chain(info.stage, size);
         if (source.threads % subgroup == 0) {
             info.stage.flags |= VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT;
         }
