@@ -189,24 +189,31 @@ HWY_INLINE void each_head_group(const graph::Attention& op, const Body& body) {
     }
 }
 
-/// Fills `scores`, which is [heads][page_cells].
+/// Fills `scores`, which is [heads][page_cells]. Each quarter of the page's keys, and of its values, which are fetched
+/// meanwhile, is one stream from memory.
 void multiply_keys(const History& history, const Page& page, const float* q, float* scores) {
     const graph::Attention& op = *history.op;
     const int key_size = graph::padded_head(op.key_head), value_size = graph::padded_head(op.value_head);
-    for (int cell = 0; cell < page.count; cell += 4) {
+    const int quarter = divide_up(page.count, 4);
+    for (int cell = 0; cell < quarter; ++cell) {
+        const int count = divide_up(page.count - cell, quarter);
         int fetched = 0;
         each_head_group(op, [&](auto heads, int head, int kv_head) HWY_ATTR {
-            for (int i = cell; i < cell + 4 && fetched == kv_head; ++i) {
-                prefetch(page.values, 2 * (i * history.value_stride + kv_head * value_size), 2 * value_size);
+            for (int i = cell; i < page.count && fetched == kv_head; i += quarter) {
+                prefetch<Cache::First>(page.values, 2 * (i * history.value_stride + kv_head * value_size),
+                                       2 * value_size);
             }
             fetched = kv_head + 1;
             const float* x[heads];
             Four results[heads];
             for (int i = 0; i < heads; ++i) x[i] = q + (head + i) * op.key_head;
-            dot_four<heads>(page.keys + cell * history.key_stride + kv_head * key_size, history.key_stride,
-                            page.count - cell, x, op.key_head, 4 * history.key_stride * sizeof(Half), results);
-            for (int i = 0; i < heads; ++i)
-                hn::StoreU(results[i], four_floats, scores + (head + i) * page_cells + cell);
+            dot_four<heads>(page.keys + cell * history.key_stride + kv_head * key_size, quarter * history.key_stride,
+                            count, x, op.key_head, stream_ahead, results);
+            for (int i = 0; i < heads; ++i) {
+                float four[4];
+                hn::StoreU(results[i], four_floats, four);
+                for (int j = 0; j < 4; ++j) scores[(head + i) * page_cells + cell + j * quarter] = four[j];
+            }
         });
     }
 }
