@@ -43,6 +43,8 @@ public:
     virtual const char* pattern(Op op, Kind kind) const = 0;
     virtual std::string declare(Kind kind, const std::string& name, bool variable) const;
     virtual std::string argument(int index) const = 0;
+    /// The line before a loop that should stay rolled; null if the language has none.
+    virtual const char* rolled() const { return nullptr; }
 
     virtual std::string word(const Storage& storage, const std::string& index) const = 0;
     /// What can be read or assigned as a quad; empty if it takes four words.

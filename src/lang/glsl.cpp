@@ -59,6 +59,8 @@ public:
 
     std::string argument(int index) const override { return cat("argument", index); }
 
+    const char* rolled() const override { return "[[dont_unroll]]"; }
+
     std::string word(const Storage& storage, const std::string& index) const override {
         if (storage.space == Memory::Space::Shared && storage.by_quad) {
             return cat(matrix_array(storage), "[(", index, ") >> 2][(", index, ") & 3u]");
@@ -93,6 +95,7 @@ private:
     std::string extensions(const Outline& outline) const {
         std::string text;
         const auto enable = [&](const char* name) { text += cat("#extension GL_", name, " : require\n"); };
+        enable("EXT_control_flow_attributes");
         const bool matrices = outline.kinds.contains(Kind::MatrixSum);
         if (outline.uses_subgroups()) enable("KHR_shader_subgroup_shuffle");
         if (outline.ops.contains(Op::Dot4) && capabilities_.dot) enable("EXT_integer_dot_product");

@@ -57,6 +57,17 @@ void Kernel::loop(const char* name, U32 begin, U32 end, U32 step, const LoopBody
     emit(Op::End, Kind::None);
 }
 
+void Kernel::long_loop(const char* name, U32 begin, U32 end, U32 step, const LoopBody& body) {
+    const size_t header = program_.instructions.size();
+    loop(name, begin, end, step, body);
+    program_.instructions[header].detail = 1;
+}
+
+void Kernel::pin(const Body& body) { when(opaque(0) == 0, body); }
+
+// The first argument is an offset in words, so its top bit is clear.
+U32 Kernel::opaque(uint32_t value) const { return (U32::of(emit(Op::Argument, Kind::U32)) >> 31) + value; }
+
 void Kernel::spread(int count, const LoopBody& body) {
     if (count == threads()) {
         body(thread());

@@ -93,6 +93,14 @@ public:
 
     void when(Bool condition, const Body& then, const Body& otherwise = {});
     void loop(const char* name, U32 begin, U32 end, U32 step, const LoopBody& body);
+    /// A loop that the driver is asked not to unroll. Unrolling a long body only fills the instruction cache, and lets
+    /// the loads for the next turn slide down to their use.
+    void long_loop(const char* name, U32 begin, U32 end, U32 step, const LoopBody& body);
+    /// Keeps the loads that `body` assigns to variables from sliding down to their use, by a branch that is always
+    /// taken.
+    void pin(const Body& body);
+    /// A constant that the driver must hold in a register, where an instruction has room for only one literal.
+    U32 opaque(uint32_t value) const;
     /// Shares out 0 to count - 1 among the workgroup's threads.
     void spread(int count, const LoopBody& body);
     /// Ends the thread. With a barrier still to come, the condition must be the same for the whole workgroup.

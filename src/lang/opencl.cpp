@@ -87,6 +87,8 @@ public:
 
     std::string argument(int index) const override { return cat("argument", index); }
 
+    const char* rolled() const override { return "#pragma unroll 1"; }
+
     std::string word(const Storage& storage, const std::string& index) const override {
         return cat(storage.name, '[', index, ']');
     }

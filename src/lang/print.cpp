@@ -288,6 +288,7 @@ private:
                 break;
             case Op::Loop: {
                 const std::string& index = texts_[number] = name_for(instruction);
+                if (instruction.detail != 0 && spelling_.rolled() != nullptr) line(spelling_.rolled());
                 line(cat("for (", spelling_.declare(Kind::U32, index, true), " = ", value(0), "; ", index, " < ",
                          value(1), "; ", index, " += ", value(2), ") {"));
                 ++depth_;

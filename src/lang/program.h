@@ -36,6 +36,7 @@ struct Instruction {
     Op op;
     Kind kind = Kind::None;
     /// A literal's bits, or the number of an argument, a component, a memory or a variable's declaration.
+    /// For a loop, 1 if it should stay rolled.
     uint32_t detail = 0;
     std::array<int, 4> operands = {-1, -1, -1, -1};
     const char* hint = nullptr;

@@ -32,7 +32,7 @@ Weight::Weight(Draft& draft, const Tensor& tensor, int piece)
     draft.fix(info(tensor.type).name, tensor.columns, rows);
 }
 
-Decoder::Decoder(Kernel& k, const Layout& layout, int count) : layout_(layout), count_(count) {
+Decoder::Decoder(Kernel& k, const Layout& layout, int count) : k_(k), layout_(layout), count_(count) {
     if (layout.scheme == nullptr || layout.scheme->table == nullptr) return;
     // Sixteen words lie in different banks, whereas constant memory would serve a subgroup's look-ups in turn.
     table_ = k.shared("table", 16);
@@ -85,24 +85,48 @@ U32 Decoder::field(const Plane& plane, std::span<const U32> fetched, U32 batch, 
     return word >> batch / divide_up(plane.groups, count_) % (32 / batch_bits) * batch_bits >> bit;
 }
 
+U32 Decoder::source_word(const Plane& plane, std::span<const U32> fetched, int index, int word) const {
+    const int bits = plane.bits / group_size;
+    return words_in(plane, fetched)[index * bits + word / (8 / bits)];
+}
+
+/// Bytes 0 and 2, or 1 and 3, of a word of codes, as exact halves. Bits put under the exponent 0x64 add to 1024, and
+/// they need not be the lowest, so most codes get there without a shift. Turning its top bit makes a code unsigned.
+lang::Half2 Decoder::code_pair(std::span<const U32> fetched, int index, int pair) const {
+    constexpr uint32_t both = 0x00010001U;
+    const int word = pair / 2;
+    const int low_bits = table_ ? 8 : layout_.low_bits;
+    const int high_bits = layout_.high_bits;
+    const int zero = table_ ? 128 : layout_.scheme->zero;
+    const int place = word % (8 / low_bits) * low_bits;
+    const U32 low =
+        (table_ ? code_word(fetched, index, word) : source_word(layout_.low, fetched, index, word)) >> 8 * (pair % 2);
+    Var<U32> bits("bits",
+                  (low & (((1U << low_bits) - 1) << place) * both) ^ k_.opaque((0x6400U | zero << place) * both));
+    if (high_bits > 0) {
+        const int from = word % (8 / high_bits) * high_bits + 8 * (pair % 2);
+        const int to = place + low_bits;
+        const U32 high = source_word(layout_.high, fetched, index, word);
+        bits =
+            bits ^ ((from > to ? high >> (from - to) : high << (to - from)) & (((1U << high_bits) - 1) << to) * both);
+    }
+    const float unit = 1.0F / static_cast<float>(1 << place);
+    return fma(as_half2(bits), twice(unit), twice(-1024 * unit - static_cast<float>(zero)));
+}
+
 U32 Decoder::code_word(std::span<const U32> fetched, int index, int word) const {
     const int bottom = layout_.scheme->zero != 0 ? 8 - layout_.scheme->code_bits : 0;
-    const auto source = [&](const Plane& plane, int bits) {
-        return words_in(plane, fetched)[index * bits + word / (8 / bits)];
-    };
+    const auto source = [&](const Plane& plane) { return source_word(plane, fetched, index, word); };
     const int low_bits = layout_.low_bits;
     const int high_bits = layout_.high_bits;
     const int low_from = word % (8 / low_bits) * low_bits;
     if (table_) {
-        const auto byte = [&](int i) {
-            return table_->load(source(layout_.low, 4) >> (8 * i + low_from) & 15) << 8 * i;
-        };
+        const auto byte = [&](int i) { return table_->load(source(layout_.low) >> (8 * i + low_from) & 15) << 8 * i; };
         return byte(0) | byte(1) | byte(2) | byte(3);
     }
-    const U32 low = move_bits(source(layout_.low, low_bits), low_bits, low_from, bottom);
+    const U32 low = move_bits(source(layout_.low), low_bits, low_from, bottom);
     if (high_bits == 0) return low;
-    return low |
-           move_bits(source(layout_.high, high_bits), high_bits, word % (8 / high_bits) * high_bits, bottom + low_bits);
+    return low | move_bits(source(layout_.high), high_bits, word % (8 / high_bits) * high_bits, bottom + low_bits);
 }
 
 Group Decoder::group(std::span<const U32> fetched, U32 batch, int index) const {
@@ -167,20 +191,14 @@ std::vector<U32> Decoder::halves(std::span<const U32> fetched, U32 batch, int in
         for (size_t i = 0; i < group_size; i += 2) words.push_back(pack_halves(values[i], values[i + 1]));
         return words;
     }
-    // Under the exponent 0x64, a byte b is the half 1024 + b. A signed byte first has its top bit turned.
     const Group decoded = group(fetched, batch, index);
-    const bool is_signed = decoded.mins.empty();
-    const uint32_t disguise = is_signed ? 0x64806480U : 0x64006400U;
-    const lang::Half2 unit = twice(decoded.unit);
-    const lang::Half2 offset = twice((is_signed ? -1152.0F : -1024.0F) * decoded.unit);
     const size_t spans = decoded.scales.size();
     for (size_t span = 0; span < spans; ++span) {
-        const lang::Half2 scale = twice(decoded.scales[span]);
-        const lang::Half2 min = twice(is_signed ? F32(0.0F) : -decoded.mins[span]);
-        for (size_t i = 16 * span / spans; i < 16 * (span + 1) / spans; ++i) {
-            const U32 pair = (decoded.codes[i / 2] >> 8 * (i % 2) & 0x00ff00ffU) ^ disguise;
-            const lang::Half2 code = fma(as_half2(pair), unit, offset);
-            words.push_back(bits_of(is_signed ? code * scale : fma(code, scale, min)));
+        const lang::Half2 scale = twice(decoded.scales[span] * constant_multiplier(layout_.type));
+        const lang::Half2 min = twice(decoded.mins.empty() ? F32(0.0F) : -decoded.mins[span]);
+        for (size_t pair = 16 * span / spans; pair < 16 * (span + 1) / spans; ++pair) {
+            const lang::Half2 code = code_pair(fetched, index, static_cast<int>(pair));
+            words.push_back(bits_of(decoded.mins.empty() ? code * scale : fma(code, scale, min)));
         }
     }
     return words;
@@ -188,11 +206,10 @@ std::vector<U32> Decoder::halves(std::span<const U32> fetched, U32 batch, int in
 
 std::vector<U32> values_of(const std::vector<Var<U32>>& variables) { return {variables.begin(), variables.end()}; }
 
-std::vector<Var<U32>> variables_of(const char* name, const std::vector<U32>& values) {
-    std::vector<Var<U32>> variables;
-    variables.reserve(values.size());
-    for (const U32& value : values) variables.emplace_back(name, value);
-    return variables;
+size_t Decoder::words() const {
+    size_t words = 0;
+    for (const Plane* plane : planes()) words += words_of(*plane);
+    return words;
 }
 
 void assign(std::vector<Var<U32>>& variables, const std::vector<U32>& values) {

@@ -35,6 +35,8 @@ public:
 
     /// The words of groups from batch * count, of `row` in `tile`.
     std::vector<U32> fetch(Words weights, U32 tile, U32 row, U32 batch) const;
+    /// How many that gives.
+    size_t words() const;
     /// Of a quantised type.
     Group group(std::span<const U32> fetched, U32 batch, int index) const;
     /// Of any type: 32 weights.
@@ -53,8 +55,11 @@ private:
     int words_of(const Plane& plane) const;
     std::span<const U32> words_in(const Plane& plane, std::span<const U32> fetched) const;
     U32 field(const Plane& plane, std::span<const U32> fetched, U32 batch, int index) const;
+    U32 source_word(const Plane& plane, std::span<const U32> fetched, int index, int word) const;
     U32 code_word(std::span<const U32> fetched, int index, int word) const;
+    lang::Half2 code_pair(std::span<const U32> fetched, int index, int pair) const;
 
+    Kernel& k_;
     Layout layout_;
     int count_;
     std::optional<Words> table_;
@@ -62,7 +67,7 @@ private:
 
 /// The values of variables, and the reverse.
 std::vector<U32> values_of(const std::vector<Var<U32>>& variables);
-std::vector<Var<U32>> variables_of(const char* name, const std::vector<U32>& values);
+
 void assign(std::vector<Var<U32>>& variables, const std::vector<U32>& values);
 
 }  // namespace millrace::gpu

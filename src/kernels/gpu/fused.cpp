@@ -85,7 +85,7 @@ F32 Fused::evaluate(std::span<const F32> fetched, std::span<const F32> results) 
     return values.back();
 }
 
-Four Fused::at4(U32 row, U32 quad, int reach, std::span<const Four> results) const {
+std::vector<Four> Fused::fetch4(U32 row, U32 quad, int reach) const {
     std::vector<Four> fetched;
     for (const View& view : views_) {
         if (view.columns == 1) {
@@ -95,6 +95,10 @@ Four Fused::at4(U32 row, U32 quad, int reach, std::span<const Four> results) con
             fetched.push_back(view[row].load4(quad, reach));
         }
     }
+    return fetched;
+}
+
+Four Fused::evaluate4(std::span<const Four> fetched, std::span<const Four> results) const {
     const auto component = [](std::span<const Four> fours, int i) {
         std::vector<F32> values;
         for (const Four& four : fours) values.push_back(four[i]);
@@ -103,8 +107,8 @@ Four Fused::at4(U32 row, U32 quad, int reach, std::span<const Four> results) con
     return make_four([&](int i) { return evaluate(component(fetched, i), component(results, i)); });
 }
 
-Four Source::load4(U32 row, U32 quad, int reach) const {
-    const Four values = fused_.at4(row, quad, reach);
+Four Source::evaluate4(std::span<const Four> fetched, U32 quad, int reach) const {
+    const Four values = fused_.evaluate4(fetched, {});
     if (reach * 4 <= width_) return values;
     return make_four([&](int i) { return select(quad * 4 + i < width_, values[i], 0.0F); });
 }

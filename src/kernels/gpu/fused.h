@@ -15,12 +15,15 @@ public:
     /// `in_place`: each element is read only by the thread that writes it, and before it does.
     Fused(Draft& draft, const Formula& formula, bool in_place);
 
+    int tensors() const { return static_cast<int>(views_.size()); }
+
     /// Loads the tensors' elements. It is apart from `evaluate` so that a kernel can ask for them early.
     std::vector<F32> fetch(U32 row, U32 column) const;
     F32 evaluate(std::span<const F32> fetched, std::span<const F32> results) const;
 
-    /// Four columns, as Row::load4 takes them; those past the end are unspecified.
-    Four at4(U32 row, U32 quad, int reach, std::span<const Four> results = {}) const;
+    /// The same for four columns, as Row::load4 takes them; those past the end are unspecified.
+    std::vector<Four> fetch4(U32 row, U32 quad, int reach) const;
+    Four evaluate4(std::span<const Four> fetched, std::span<const Four> results) const;
 
 private:
     Formula formula_;
@@ -36,8 +39,10 @@ public:
         draft.fix(width_);
     }
 
+    int tensors() const { return fused_.tensors(); }
     F32 load(U32 row, U32 column) const { return fused_.evaluate(fused_.fetch(row, column), {}); }
-    Four load4(U32 row, U32 quad, int reach) const;
+    std::vector<Four> fetch4(U32 row, U32 quad, int reach) const { return fused_.fetch4(row, quad, reach); }
+    Four evaluate4(std::span<const Four> fetched, U32 quad, int reach) const;
 
 private:
     Fused fused_;
@@ -54,7 +59,7 @@ struct Sink {
         view[row].store(column, fused.evaluate(fused.fetch(row, column), results));
     }
     void store4(Kernel& k, U32 row, U32 quad, int reach, std::span<const Four> results) const {
-        view[row].store4(k, quad, reach, fused.at4(row, quad, reach, results));
+        view[row].store4(k, quad, reach, fused.evaluate4(fused.fetch4(row, quad, reach), results));
     }
 
     Fused fused;

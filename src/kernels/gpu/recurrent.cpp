@@ -32,10 +32,10 @@ struct Runs {
     void clear_padding(Kernel& k, U32 run, const View& output, U32 first, int width) const {
         k.when(run == count.in(k), [&] {
             Var<U32> end("end", 0);
-            k.loop("other", 0, count.in(k), 1, [&](U32 other) {
+            k.long_loop("other", 0, count.in(k), 1, [&](U32 other) {
                 end = max(end, select(view.word(other, 1) == 0, 0, view.word(other, 0) + view.word(other, 1)));
             });
-            k.loop("row", end, rows.in(k), 1, [&](U32 row) {
+            k.long_loop("row", end, rows.in(k), 1, [&](U32 row) {
                 k.spread(width, [&](U32 i) {
                     k.when(first + i < output.columns, [&] { output[row].store(first + i, 0.0F); });
                 });
@@ -101,11 +101,11 @@ public:
         const Row stored = op_.state[run.slot].part(head_ * op_.head + line_, op_.size);
         for (const F32& value : slice_of(stored)) state_.emplace_back("state", select(run.fresh, 0.0F, value));
         if (shape_.chunk == 0) {
-            k_.loop("row", run.first, run.first + run.rows, 1,
-                    [&](U32 row) { advance(row, inputs(row), value(row, line_)); });
+            k_.long_loop("row", run.first, run.first + run.rows, 1,
+                         [&](U32 row) { advance(row, inputs(row), value(row, line_)); });
         } else {
             const Words staged = k_.shared("staged", shape_.chunk * staged_words());
-            k_.loop("chunk", run.first, run.first + run.rows, shape_.chunk, [&](U32 chunk) {
+            k_.long_loop("chunk", run.first, run.first + run.rows, shape_.chunk, [&](U32 chunk) {
                 const U32 count = min(run.first + run.rows - chunk, shape_.chunk);
                 stage(staged, chunk, count);
                 k_.loop("i", 0, count, 1, [&](U32 i) { advance_from(staged, chunk + i, i); });
@@ -278,7 +278,7 @@ void convolve(Target& target, const graph::Node& node) {
                     [&] { value = select(run.fresh, 0.0F, state[run.slot].load(at * x.columns + channel)); });
                 return value.get();
             };
-            k.loop("begin", own_chunk * chunk, run.rows, chunks.in(k)*chunk, [&](U32 begin) {
+            k.long_loop("begin", own_chunk * chunk, run.rows, chunks.in(k)*chunk, [&](U32 begin) {
                 std::vector<Var<F32>> window;
                 for (int i = 0; i < past; ++i) window.emplace_back("window", history(begin + i));
                 k.loop("row", run.first + begin, run.first + min(begin + chunk, run.rows), 1, [&](U32 row) {

@@ -102,7 +102,7 @@ private:
         const F32 kth = -k_.workgroup_max(-lowest.get());
         k_.barrier();
         const F32 bound = max(select(top_k_ <= logits_.chunks, kth, masked), select(top_p_ < 1.0F, -2.9e38F, floor));
-        k_.loop("item", k_.thread(), chosen_count.get() * logits_.chunk_quads, k_.threads(), [&](U32 item) {
+        k_.long_loop("item", k_.thread(), chosen_count.get() * logits_.chunk_quads, k_.threads(), [&](U32 item) {
             const U32 quad = chosen.load(item / logits_.chunk_quads) * logits_.chunk_quads + item % logits_.chunk_quads;
             logits_.visit(row_, quad, [&](U32 id, F32 logit) {
                 k_.when(logit >= bound, [&] {
@@ -122,7 +122,7 @@ private:
         const auto mass_of = [&](F32 logit) { return bits_of(fma(exp(logit - *top_), 0x1p21F, 0x1p23F)) & 0x7fffffU; };
         k_.when(k_.thread() == 0, [&] { total.set(0); });
         k_.barrier();
-        k_.loop("candidate", k_.thread(), count, k_.threads(), [&](U32 candidate) {
+        k_.long_loop("candidate", k_.thread(), count, k_.threads(), [&](U32 candidate) {
             const F32 own = values_.load_float(candidate);
             Var<U32> above("above", 0);
             Var<U32> mass("mass", 0);
@@ -136,7 +136,7 @@ private:
         });
         k_.barrier();
         const F32 limit = to_float(total.get()) * top_p_;
-        k_.loop("candidate", k_.thread(), count, k_.threads(), [&](U32 candidate) {
+        k_.long_loop("candidate", k_.thread(), count, k_.threads(), [&](U32 candidate) {
             const U32 mass = masses.load(candidate);
             const F32 logit = values_.load_float(candidate);
             const Bool within = mass == 0 || top_p_ >= 1.0F || to_float(mass) < limit;
@@ -145,8 +145,8 @@ private:
     }
 
     void each_logit(const Logits::Visitor& visitor) {
-        k_.loop("quad", k_.thread(), logits_.quads, k_.threads(),
-                [&](U32 quad) { logits_.visit(row_, quad, visitor); });
+        k_.long_loop("quad", k_.thread(), logits_.quads, k_.threads(),
+                     [&](U32 quad) { logits_.visit(row_, quad, visitor); });
     }
 
     F32 sum_over_row(const std::function<F32(F32)>& term) {
@@ -158,7 +158,7 @@ private:
     /// The greatest bound such that the logits from it upwards weigh at least `limit`.
     F32 bound_for(F32 limit, const std::function<F32(F32)>& weight) {
         Var<U32> bound("bound", 0);
-        k_.loop("bit", 0, 32, 1, [&](U32 bit) {
+        k_.long_loop("bit", 0, 32, 1, [&](U32 bit) {
             const U32 trial = bound | U32(0x80000000U) >> bit;
             const F32 sum =
                 sum_over_row([&](F32 logit) { return select(ordinal(logit) >= trial, weight(logit), 0.0F); });

@@ -25,7 +25,7 @@ Plan plan_rows(const Target& target, const Attending& job) {
     Plan plan{
         .lanes = power_above(graph::padded_head(std::max(op.key_head, op.value_head)) / 8), .heads = 1, .splits = 1};
     const int most_heads =
-        std::min(tunable("at_heads", 4), target.capabilities.shared_bytes / 4 / (32 * plan.lanes) - 2);
+        std::min(tunable("at_heads", 4), target.capabilities.shared_bytes / 8 / (32 * plan.lanes) - 1);
     for (int heads = 2; heads <= most_heads; ++heads) {
         if (op.heads / op.kv_heads % heads == 0 && (deep || rows * op.heads / heads >= units * 3 / 4))
             plan.heads = heads;
@@ -34,8 +34,8 @@ Plan plan_rows(const Target& target, const Attending& job) {
     const int wanted = workgroups > 2 * units ? 128
                        : plan.heads > 1       ? tunable("at_shared", 256)
                                               : tunable("at_threads", 512);
-    plan.threads =
-        std::min(target.threads(std::max(wanted, plan.lanes)), power_below(target.capabilities.shared_bytes / 64));
+    plan.threads = std::min(target.threads(std::max(wanted, plan.lanes)),
+                            power_below(target.capabilities.shared_bytes / (plan.lanes < 8 ? 96 : 48)));
     plan.cells = tunable("at_cells", 4);
     if (deep)
         plan.splits =
@@ -91,17 +91,21 @@ public:
     void run() {
         const U32 begin = (op_.window > 0 ? first_ / plan_.cells * plan_.cells : U32(0)) + split_ * plan_.chunk();
         fetched_ = k_.vars<Quad>("fetched", 2 * plan_.cells, make_quad(0, 0, 0, 0));
-        fetch(begin);
-        prepare();
+        Var<U32> first_cell("first_cell", 0);
+        k_.pin([&] { first_cell = cell_of(begin); });
+        const Words prepared = prepare();
+        k_.pin([&] { fetch(begin, first_cell); });
+        k_.barrier();
+        start(prepared);
         const int step = plan_.splits * plan_.chunk();
-        k_.loop("chunk", begin, end_, step, [&](U32 chunk) {
+        k_.long_loop("chunk", begin, end_, step, [&](U32 chunk) {
             const std::vector<Quad> quads(fetched_.begin(), fetched_.end());
-            k_.when(chunk + step < end_, [&] { fetch(chunk + step); });
+            k_.when(chunk + step < end_, [&] { fetch(chunk + step, cell_of(chunk + step)); });
             std::vector<Bool> valid;
             for (int i = 0; i < plan_.cells; ++i) valid.push_back(attended(chunk, i));
             absorb(quads, valid);
         });
-        const Words meeting = k_.shared("meeting", plan_.runs() * (width_ + 2));
+        const Words meeting = k_.shared("meeting", plan_.runs() * (width_ + 4));
         for (int head = 0; head < plan_.heads; ++head) finish(head, meeting);
     }
 
@@ -115,9 +119,10 @@ private:
         return cell * (cache.stride / 4) + kv_head_ * quads + (quads < plan_.lanes ? min(lane_, quads - 1) : lane_);
     }
 
+    U32 cell_of(U32 chunk) const { return context_.pages.cell(k_, run_, chunk + own_run_ * plan_.cells); }
+
     /// What is not attended to may hold anything, so it reads the first cell and is dropped later.
-    void fetch(U32 chunk) {
-        const U32 first_cell = context_.pages.cell(k_, run_, chunk + own_run_ * plan_.cells);
+    void fetch(U32 chunk, U32 first_cell) {
         for (size_t i = 0; i < fetched_.size() / 2; ++i) {
             const U32 cell = select(attended(chunk, static_cast<int>(i)), first_cell + i, 0);
             fetched_[2 * i] = context_.keys.words().load_quad(quad_in(context_.keys, context_.key_quads(), cell));
@@ -126,47 +131,42 @@ private:
         }
     }
 
-    /// Computes the queries, and the fresh key and value, once for all runs.
-    void prepare() {
-        const int span = HeadReader::span_for(width_, k_.threads());
-        const int lanes = width_ / span;
+    /// Computes the queries, and the fresh key and value, once for all runs. A team of lanes takes each; where a team
+    /// is a subgroup, the others need not follow it.
+    Words prepare() {
+        const int subgroup = k_.capabilities().subgroup;
+        const bool apart = subgroup > 0 && width_ <= 8 * subgroup;
+        const int span = HeadReader::span_for(width_, apart ? subgroup : k_.threads());
+        const int lanes = apart ? subgroup : width_ / span;
         const int teams = k_.threads() / lanes;
         const U32 lane = k_.thread() % lanes;
         const U32 team = k_.thread() / lanes;
-        std::vector<HeadReader::Slice> slices;
-        std::vector<const HeadReader*> readers;
-        for (int head = 0; head < plan_.heads; head += teams) {
-            readers.push_back(&operands_.queries);
-            slices.push_back(operands_.queries.read(row_, first_head_ + min(team + head, plan_.heads - 1), lane, span));
-        }
-        const size_t turns = slices.size();
-        for (const HeadReader& reader : operands_.fresh) {
-            readers.push_back(&reader);
-            slices.push_back(reader.read(row_, kv_head_, lane, span));
-        }
-        std::vector<F32> squares;
-        for (size_t i = 0; i < slices.size(); ++i) {
-            if (readers[i]->normalized()) squares.push_back(slices[i].squares);
-        }
-        if (!squares.empty()) squares = k_.reduce(squares, lanes, Kernel::add);
-
         const Words prepared = k_.shared("prepared", width_ * (plan_.heads + 1));
-        for (size_t i = 0, norm = 0; i < slices.size(); ++i) {
-            const F32 scale = readers[i]->scale(readers[i]->normalized() ? squares[norm++] : F32(0.0F));
-            const std::vector<F32>& values = slices[i].values;
-            const U32 head = team + i * teams;
-            k_.when(i < turns ? head < plan_.heads : team == 0, [&] {
-                for (int c = 0; c < span && i < turns; ++c) {
-                    prepared.store(head * width_ + lane * span + c, values[c] * (scale * op_.scale));
-                }
-                for (int c = 0; c < span && i >= turns; c += 2) {
-                    prepared.store(lane * (span / 2) + (plan_.heads * width_ + (i - turns) * width_ / 2 + c / 2),
-                                   pack_for_cache(values[c] * scale, values[c + 1] * scale));
-                }
+        const auto compute = [&](const HeadReader& reader, U32 head, Bool own,
+                                 const std::function<void(int, F32, F32)>& store) {
+            const auto body = [&] {
+                const HeadReader::Slice slice = reader.read(row_, head, lane, span);
+                const F32 scale = reader.scale(reader.normalized() ? k_.lane_sum(slice.squares, lanes) : slice.squares);
+                k_.when(own && lane < width_ / span, [&] {
+                    for (int c = 0; c < span; c += 2) store(c, slice.values[c] * scale, slice.values[c + 1] * scale);
+                });
+            };
+            apart ? k_.when(own, body) : body();
+        };
+        for (int first = 0; first < plan_.heads; first += teams) {
+            const U32 head = team + first;
+            compute(operands_.queries, first_head_ + min(head, plan_.heads - 1), head < plan_.heads,
+                    [&](int c, F32 a, F32 b) {
+                        prepared.store(head * width_ + lane * span + c, a * op_.scale);
+                        prepared.store(head * width_ + lane * span + (c + 1), b * op_.scale);
+                    });
+        }
+        for (int i = 0; i < std::ssize(operands_.fresh); ++i) {
+            compute(operands_.fresh[i], kv_head_, team == (plan_.heads + i) % teams, [&](int c, F32 a, F32 b) {
+                prepared.store(lane * (span / 2) + (plan_.heads * width_ + (i * width_ + c) / 2), pack_for_cache(a, b));
             });
         }
-        k_.barrier();
-        start(prepared);
+        return prepared;
     }
 
     void start(Words prepared) {
@@ -231,39 +231,41 @@ private:
         }
     }
 
-    F32 over_runs(Words meeting, U32 at, int stride, int count, Kernel::Combiner combine) const {
-        if (count == 1) return meeting.load_float(at);
-        const F32 left = over_runs(meeting, at, stride, count / 2, combine);
-        return combine(left, over_runs(meeting, at + count / 2 * stride, stride, count / 2, combine));
-    }
-
+    /// A line of `meeting` is a run's sums and then its total. A few lanes add up each column.
     void finish(int head, Words meeting) {
-        const int runs = plan_.runs();
-        const int tops = runs * width_;
-        const int totals = tops + runs;
-        k_.when(lane_ == 0, [&] { meeting.store(own_run_ + tops, tops_[head].get()); });
-        k_.barrier();
-        const F32 top = k_.let("top", over_runs(meeting, tops, 1, runs, Kernel::larger));
+        const int line = width_ + 4;
+        if (head > 0 && k_.capabilities().subgroup >= k_.threads()) k_.barrier();
+        const F32 top = k_.let("top", k_.workgroup_max(tops_[head]));
         const F32 fade = exp(tops_[head] - top);
         for (int quad = 0; quad < 2; ++quad) {
-            meeting.store_quad(k_.thread() * 2 + quad,
+            meeting.store_quad(own_run_ * (line / 4) + lane_ * 2 + quad,
                                quad_of(make_four([&](int i) { return sums_[8 * head + 4 * quad + i] * fade; })));
         }
-        k_.when(lane_ == 0, [&] { meeting.store(own_run_ + totals, totals_[head] * fade); });
+        k_.when(lane_ == 0, [&] { meeting.store(own_run_ * line + width_, totals_[head] * fade); });
         k_.barrier();
-        k_.spread(op_.value_head, [&](U32 column) {
-            const F32 sum = over_runs(meeting, column, width_, runs, Kernel::add);
-            const F32 total = over_runs(meeting, totals, 1, runs, Kernel::add);
-            if (plan_.splits == 1) {
-                return operands_.output[row_].store((first_head_ + head) * op_.value_head + column,
-                                                    select(padding_, 0.0F, sum / total));
+        const int lanes = std::clamp(std::min(k_.threads() / width_, k_.capabilities().subgroup), 1, plan_.runs());
+        const U32 part = k_.thread() % lanes;
+        for (int first = 0; first < op_.value_head; first += k_.threads() / lanes) {
+            const U32 column = k_.thread() / lanes + first;
+            auto sums = k_.vars<F32>("all", 2, 0.0F);
+            for (int run = 0; run < plan_.runs(); run += lanes) {
+                sums[0] += meeting.load_float(part * line + min(column, width_ - 1) + run * line);
+                sums[1] += meeting.load_float(part * line + (run * line + width_));
             }
-            const Row partial = operands_.output[(row_ * op_.heads + first_head_ + head) * plan_.splits + split_];
-            partial.store(column, sum);
-            k_.when(column == 0, [&] {
-                partial.store(op_.value_head, top);
-                partial.store(op_.value_head + 1, total);
-            });
+            const std::vector<F32> all = k_.reduce({sums[0], sums[1]}, lanes, Kernel::add);
+            k_.when(part == 0 && column < op_.value_head,
+                    [&] { store(first_head_ + head, column, all[0], top, all[1]); });
+        }
+    }
+
+    void store(U32 head, U32 column, F32 sum, F32 top, F32 total) {
+        if (plan_.splits == 1)
+            return operands_.output[row_].store(head * op_.value_head + column, select(padding_, 0.0F, sum / total));
+        const Row partial = operands_.output[(row_ * op_.heads + head) * plan_.splits + split_];
+        partial.store(column, sum);
+        k_.when(column == 0, [&] {
+            partial.store(op_.value_head, top);
+            partial.store(op_.value_head + 1, total);
         });
     }
 

@@ -81,15 +81,17 @@ public:
         load_queries();
         sums_ = k_.vars<MatrixSum>("sum", plan_.value_quads * 8 / plan_.shape.n, 0.0F);
         const auto runs = span_where(!Places::padding(run_), run_, run_);
-        k_.loop("sequence", runs[0], runs[1], 1, [&](U32 run) {
+        k_.long_loop("sequence", runs[0], runs[1], 1, [&](U32 run) {
             const auto [begin, end] = span_where(run_ == run, first_, last_);
             const U32 start = begin / plan_.cells * plan_.cells;
             std::vector<Var<Quad>> fetched;
             for (const Quad& quad : fetch(run, start, begin, end)) fetched.emplace_back("fetched", quad);
-            k_.loop("tile", start, end, plan_.cells, [&](U32 tile) {
+            k_.long_loop("tile", start, end, plan_.cells, [&](U32 tile) {
                 stage(fetched, tile, begin, end);
-                const std::vector<Quad> next = fetch(run, tile + plan_.cells, begin, end);
-                for (size_t i = 0; i < next.size(); ++i) fetched[i] = next[i];
+                k_.when(tile + plan_.cells < end, [&] {
+                    const std::vector<Quad> next = fetch(run, tile + plan_.cells, begin, end);
+                    for (size_t i = 0; i < next.size(); ++i) fetched[i] = next[i];
+                });
                 k_.barrier();
                 score();
                 k_.subgroup_barrier();

@@ -1,305 +1,271 @@
 // The product by dot products. A thread takes one row of weights, so a subgroup reads adjacent memory and shares each
 // activation, and no sum crosses threads until the slices of a row meet at the end.
-#include "kernels/gpu/product/parts.h"
+#include <numeric>
+
+#include "kernels/gpu/product/dot_sums.h"
 
 namespace millrace::gpu {
 namespace {
 
-/// The staged rows of a block.
-struct Activations {
-    Words words;
+using Reading = DotPlan::Reading;
+
+/// What the parts of a launch share.
+struct Common {
+    DotPlan plan;
     Staged form;
-    std::vector<U32> starts;  ///< in quads, for each token
+    std::optional<Stager> stager;
+    View staged;
 };
 
-int partial_words(const Target& target, const DotPlan& plan, int streams) {
-    const int threads = plan.lanes * plan.slices;
-    const int room = std::max(1, target.capabilities.shared_bytes / 4 / 4 / threads / streams);
-    return threads * streams * std::min(plan.tokens * plan.tiles, power_below(room));
-}
-
-int tiles_of(const DotPlan& plan, const Piece& piece) {
-    return plan.tiles > 1 ? divide_up(piece.rows(), tile_rows * plan.tiles) : divide_up(piece.rows(), plan.lanes);
-}
-
-/// One workgroup's work on one part.
+/// One workgroup's work on one block of rows. Only the loop over the weights differs from part to part.
 class Dots {
 public:
-    Dots(Kernel& k, const DotPlan& plan, const Part& part, const Block& block, U32 tile)
+    Dots(Kernel& k, const Common& common, std::span<const Part> parts, std::span<const int> ends, const Block& block,
+         U32 tile)
         : k_(k),
-          plan_(plan),
-          part_(part),
+          common_(common),
+          plan_(common.plan),
+          parts_(parts),
+          ends_(ends),
           block_(block),
-          decoder_(k, part.layout(), plan.batch),
-          batches_(part.layout().groups / plan.batch),
-          lines_(plan.tiles * part.streams()),
-          first_row_(k.let("first_row", tile * (plan.lanes * plan.tiles) + k.thread() % plan.lanes)),
-          slice_(k.let("slice", k.thread() / plan.lanes)) {
+          tile_(tile),
+          streams_(parts[0].streams()),
+          lines_(plan_.sets * streams_),
+          batches_(common.form.groups / plan_.batch),
+          slice_(k.let("slice", k.thread() / plan_.lanes)),
+          window_(common.form.form, plan_.slices * plan_.batch) {
+        size_t words = 0;
+        for (const Part& part : parts)
+            words = std::max(words, decoders_.emplace_back(k, part.layout(), plan_.batch).words());
         for (int line = 0; line < lines_; ++line)
-            fetched_.push_back(variables_of("fetched", fetch(line, min(slice_, batches_ - 1))));
-        if (plan.tokens * plan.tiles == 1)
-            early_ = part.sink.fused.fetch(block.output_row(0), min(first_row_, part.rows() - 1));
+            fetched_.push_back(k.vars<U32>("fetched", static_cast<int>(words), 0));
     }
 
-    void accumulate(const Activations& x) {
-        sums_ = k_.vars<F32>("sum", plan_.tokens * lines_, 0.0F);
-        if (batches_ <= plan_.slices) {
-            when_below(k_, slice_, batches_, plan_.slices, [&] { add_batch(x, current(), slice_); });
-            return;
+    void run() {
+        std::vector<Stager::Early> early;
+        for (int token = 0; token < plan_.tokens && common_.stager; ++token) {
+            early.push_back(token < 2 ? common_.stager->variables(k_) : Stager::Early());
         }
-        k_.loop("batch", slice_, batches_, plan_.slices, [&](U32 batch) {
-            const auto words = current();
-            const U32 next = batch + plan_.slices;
-            k_.when(next < batches_, [&] {
-                for (int line = 0; line < lines_; ++line) assign(fetched_[line], fetch(line, next));
+        // The rows to stage are needed first, so they must not queue behind the weights.
+        k_.pin([&] {
+            for (size_t token = 0; token < early.size(); ++token)
+                common_.stager->fetch(k_, block_.input_row(token), early[token]);
+        });
+        k_.when(slice_ < k_.opaque(batches_), [&] { in_own_part([&](size_t part) { fetch(part, slice_); }); });
+        const Activations x = stage(early);
+        const int meeting = plan_.meeting(k_.capabilities(), streams_);
+        const Words partial = k_.shared("partial", meeting * streams_ * k_.threads());
+        in_own_part([&](size_t part) {
+            const Part& own = parts_[part];
+            const bool single = plan_.tokens * plan_.sets == 1;
+            auto terms = k_.vars<F32>("term", single ? own.sink.fused.tensors() : 0, 0.0F);
+            k_.when(slice_ == 0, [&] {
+                const std::vector<F32> loaded =
+                    own.sink.fused.fetch(block_.output_row(0), min(first_row(part), own.rows() - 1));
+                for (size_t i = 0; i < terms.size(); ++i) terms[i] = loaded[i];
             });
-            add_batch(x, words, batch);
+            DotSums sums(k_, decoders_[part], own.layout().scheme != nullptr, plan_.tokens, lines_, plan_.batch);
+            plan_.reading == Reading::Window ? add_through_window(part, sums, x) : add_in_place(part, sums, x);
+            for (int first = 0; first < plan_.tokens * plan_.sets; first += meeting) {
+                finish(part, sums, partial, first, std::min(meeting, plan_.tokens * plan_.sets - first), terms);
+            }
         });
     }
 
-    /// Each (token, tile) is an item. As many as fit meet in `partial`, where a run of lanes finishes each.
-    void finish(const Activations& x, Words partial, int words, U32 stride) {
-        const int streams = part_.streams();
-        const int items = plan_.tokens * plan_.tiles;
-        const int at_once = words / streams / k_.threads();
-        for (int first = 0; first < items; first += at_once) {
-            const int count = std::min(at_once, items - first);
-            if (first > 0) k_.barrier();
-            for (int i = 0; i < count * streams; ++i) {
-                partial.store(k_.thread() + i * k_.threads(), sums_[first * streams + i].get());
+private:
+    void in_own_part(const std::function<void(size_t)>& body, size_t part = 0) {
+        if (part + 1 == parts_.size()) return body(part);
+        k_.when(tile_ < ends_[part], [&] { body(part); }, [&] { in_own_part(body, part + 1); });
+    }
+
+    U32 first_row(size_t part) const {
+        return (tile_ - (part == 0 ? 0 : ends_[part - 1])) * (plan_.lanes * plan_.sets) + k_.thread() % plan_.lanes;
+    }
+
+    void fetch(size_t part, U32 batch) {
+        const Part& own = parts_[part];
+        const U32 first = first_row(part);
+        for (int set = 0; set < plan_.sets; ++set) {
+            const U32 row = min(first + set * plan_.lanes, own.rows() - 1);
+            const U32 tile = block_.matrix * own.tiles() + row / tile_rows;
+            for (int stream = 0; stream < streams_; ++stream) {
+                assign(fetched_[set * streams_ + stream],
+                       decoders_[part].fetch(Words(own.weights[stream].operand), tile, row % tile_rows, batch));
             }
-            k_.barrier();
-            k_.spread(count * plan_.lanes, [&](U32 i) {
-                const U32 item = count == 1 ? U32(0) : i / plan_.lanes;
-                const U32 token = (item + first) / plan_.tiles;
-                const U32 row = first_row_ + (item + first) % plan_.tiles * tile_rows;
-                const U32 staged_row = stride * (stages_itself_ ? token : block_.input_row(token));
-                const F32 factor = x.words.load_float(staged_row + x.form.factor);
-                k_.when(row < part_.rows() && block_.holds(token),
-                        [&] { store(token, row, factor, partial, item * (streams * k_.threads()) + i % plan_.lanes); });
-            });
         }
     }
 
-    bool stages_itself_ = false;
-
-private:
-    std::vector<U32> fetch(int line, U32 batch) const {
-        const U32 tile = min(first_row_ / tile_rows + line / part_.streams(), part_.tiles() - 1);
-        return decoder_.fetch(Words(part_.weights[line % part_.streams()].operand),
-                              block_.matrix * part_.tiles() + tile, first_row_ % tile_rows, batch);
-    }
-
-    std::vector<std::vector<U32>> current() const {
+    std::vector<std::vector<U32>> fetched() const {
         std::vector<std::vector<U32>> words;
         words.reserve(fetched_.size());
         for (const auto& line : fetched_) words.push_back(values_of(line));
         return words;
     }
 
-    void add_batch(const Activations& x, const std::vector<std::vector<U32>>& words, U32 batch) {
-        for (int index = 0; index < plan_.batch; ++index) {
-            x.form.form == Form::Bytes ? add_bytes(x, words, batch, index) : add_floats(x, words, batch, index);
-        }
-    }
+    int square_lanes() const { return std::max(1, k_.capabilities().subgroup); }
 
-    void add_floats(const Activations& x, const std::vector<std::vector<U32>>& words, U32 batch, int index) {
-        std::vector<std::vector<F32>> weights;
-        weights.reserve(words.size());
-        for (const auto& line : words) weights.push_back(decoder_.floats(line, batch, index));
+    Activations stage(const std::vector<Stager::Early>& early) {
+        const Staged& form = plan_.reading == Reading::Window ? window_ : common_.form;
+        const bool direct = plan_.reading == Reading::Direct;
+        const int copies = plan_.reading == Reading::Window ? 2 : 1;
+        Activations x{
+            direct ? common_.staged.words() : k_.shared("staged", copies * form.words * plan_.tokens), {}, form.scales};
+        const int shares = k_.threads() / square_lanes();
+        if (common_.stager && common_.stager->normalized())
+            squares_ = k_.shared("squares", round_up(shares, 4) * plan_.tokens);
         for (int token = 0; token < plan_.tokens; ++token) {
-            for (int quad = 0; quad < 8; ++quad) {
-                const Four v =
-                    floats_of(x.words.load_quad(x.starts[token] + batch * (8 * plan_.batch) + (8 * index + quad)));
-                for (int line = 0; line < lines_; ++line) {
-                    const F32* w = &weights[line][4 * static_cast<size_t>(quad)];
-                    Var<F32>& sum = sums_[token * lines_ + line];
-                    sum = fma(w[3], v[3], fma(w[2], v[2], fma(w[1], v[1], fma(w[0], v[0], sum))));
-                }
+            x.starts.push_back(direct ? block_.input_row(token) * (common_.staged.stride / 4)
+                                      : U32(token * form.words / 4));
+            if (!common_.stager) continue;
+            const F32 squares =
+                common_.stager->stage(k_, block_.input_row(token), early[token], x.words, token * form.words);
+            if (!squares_) continue;
+            const F32 share = k_.lane_sum(squares, square_lanes());
+            k_.when(k_.thread() % square_lanes() == 0,
+                    [&] { squares_->store(k_.thread() / square_lanes() + token * round_up(shares, 4), share); });
+        }
+        k_.barrier();
+        return x;
+    }
+
+    /// Threads drift apart, so while one computes the others keep memory busy.
+    void add_in_place(size_t part, DotSums& sums, const Activations& x) {
+        if (batches_ <= plan_.slices) {
+            return when_below(k_, slice_, batches_, plan_.slices, [&] { sums.add(fetched(), slice_, x, slice_); });
+        }
+        k_.long_loop("batch", slice_, batches_, plan_.slices, [&](U32 batch) {
+            const auto words = fetched();
+            const bool ahead = tunable("dot_ahead", 0) != 0;
+            if (!ahead) sums.add(words, batch, x, batch);
+            k_.when(batch + plan_.slices < batches_, [&] { fetch(part, batch + plan_.slices); });
+            if (ahead) sums.add(words, batch, x, batch);
+        });
+    }
+
+    /// Each turn, the workgroup copies the groups that its slices take into one of two windows.
+    void add_through_window(size_t part, DotSums& sums, const Activations& x) {
+        const Staged& form = common_.form;
+        const int quads = window_.factor / 4;
+        const int code_quads = form.form == Form::Bytes ? window_.scales / 4 : quads;
+        const int moves = divide_up(quads * plan_.tokens, k_.threads());
+        auto moving = k_.vars<Quad>("moving", moves, make_quad(0, 0, 0, 0));
+        const auto fetch_window = [&](U32 turn) {
+            for (int i = 0; i < moves; ++i) {
+                const U32 item = k_.thread() + i * k_.threads();
+                const U32 quad = item % quads;
+                const U32 source = select(quad < code_quads, turn * code_quads + quad,
+                                          turn * (quads - code_quads) + quad + (form.scales / 4 - code_quads));
+                when_below(k_, item, quads * plan_.tokens, (i + 1) * k_.threads(), [&] {
+                    moving[i] = common_.staged.words().load_quad(
+                        block_.input_row(item / quads) * (common_.staged.stride / 4) + min(source, form.words / 4 - 1));
+                });
             }
-        }
-    }
-
-    /// A group's scale, and its scaled sum.
-    std::array<F32, 2> scales_of(const Activations& x, int token, U32 batch, int index) const {
-        if (plan_.batch == 1) {
-            const U32 at = x.starts[token] * 4 + batch * 2 + x.form.scales;
-            return {x.words.load_float(at), x.words.load_float(at + 1)};
-        }
-        const Quad two =
-            x.words.load_quad(x.starts[token] + batch * (plan_.batch / 2) + (x.form.scales / 4 + index / 2));
-        return {as_float(two[index % 2 * 2]), as_float(two[index % 2 * 2 + 1])};
-    }
-
-    static I32 dot(std::span<const U32> a, std::span<const U32> b) {
-        return dot4(a.back(), b.back(), a.size() == 1 ? I32(0) : dot(a.first(a.size() - 1), b.first(b.size() - 1)));
-    }
-
-    void add_bytes(const Activations& x, const std::vector<std::vector<U32>>& words, U32 batch, int index) {
-        std::vector<Group> groups;
-        groups.reserve(words.size());
-        for (const auto& line : words) groups.push_back(decoder_.group(line, batch, index));
-        unit_ = groups[0].unit;
-        const std::vector<U32> ones(4, U32(0x01010101U));
-        for (int token = 0; token < plan_.tokens; ++token) {
-            const U32 at = x.starts[token] + batch * (2 * plan_.batch);
-            const Quad low = x.words.load_quad(at + 2 * index);
-            const Quad high = x.words.load_quad(at + (2 * index + 1));
-            const std::array codes = {low[0], low[1], low[2], low[3], high[0], high[1], high[2], high[3]};
-            const auto [scale, scaled_sum] = scales_of(x, token, batch, index);
-            for (int line = 0; line < lines_; ++line) {
-                const Group& w = groups[line];
-                Var<F32>& sum = sums_[token * lines_ + line];
-                if (w.scales.size() == 1) {
-                    sum = fma(to_float(dot(w.codes, codes)), w.scales[0] * scale, sum);
-                    if (!w.mins.empty()) sum = fma(-w.mins[0], scaled_sum, sum);
-                    continue;
-                }
-                const auto half = [&](size_t h) {
-                    const auto own = std::span(codes).subspan(4 * h, 4);
-                    const F32 value = to_float(dot(std::span(w.codes).subspan(4 * h, 4), own)) * w.scales[h];
-                    return w.mins.empty() ? value : value - w.mins[h] * to_float(dot(ones, own));
-                };
-                sum = fma(half(0) + half(1), scale, sum);
+        };
+        fetch_window(0);
+        const int turns = divide_up(batches_, plan_.slices);
+        k_.long_loop("turn", 0, turns, 1, [&](U32 turn) {
+            const U32 start = turn % 2 * (window_.words / 4 * plan_.tokens);
+            for (int i = 0; i < moves; ++i) {
+                const U32 item = k_.thread() + i * k_.threads();
+                when_below(k_, item, quads * plan_.tokens, (i + 1) * k_.threads(), [&] {
+                    x.words.store_quad(start + item / quads * (window_.words / 4) + item % quads, moving[i]);
+                });
             }
-        }
+            const auto words = fetched();
+            const U32 batch = turn * plan_.slices + slice_;
+            k_.when(turn + 1 < turns, [&] { fetch_window(turn + 1); });
+            k_.when(batch + plan_.slices < batches_, [&] { fetch(part, batch + plan_.slices); });
+            k_.barrier();
+            Activations window{x.words, {}, x.scales};
+            for (const U32& row : x.starts) window.starts.push_back(start + row);
+            when_below(k_, batch, batches_, turns * plan_.slices, [&] { sums.add(words, batch, window, slice_); });
+        });
     }
 
-    F32 total(Words partial, U32 at, int slices) const {
-        if (slices == 1) return partial.load_float(at);
-        const F32 left = total(partial, at, slices / 2);
-        return left + total(partial, at + slices / 2 * plan_.lanes, slices / 2);
+    static F32 total(Words words, U32 at, int stride, int count) {
+        if (count == 1) return words.load_float(at);
+        const F32 left = total(words, at, stride, count / 2);
+        return left + total(words, at + count / 2 * stride, stride, count - count / 2);
     }
 
-    void store(U32 token, U32 row, F32 factor, Words partial, U32 at) const {
-        std::vector<F32> results;
-        for (int stream = 0; stream < part_.streams(); ++stream) {
-            const F32 value = total(partial, at + stream * k_.threads(), plan_.slices) * (factor * unit_);
-            const View& bias = part_.biases[stream];
-            results.push_back(bias ? value + bias[block_.expert].load(row) : value);
-        }
-        const U32 output_row = block_.output_row(token);
-        const Sink& sink = part_.sink;
-        sink.view[output_row].store(row,
-                                    sink.fused.evaluate(early_ ? *early_ : sink.fused.fetch(output_row, row), results));
+    F32 factor(U32 token) const {
+        if (!common_.stager) return common_.staged[block_.input_row(token)].load(common_.form.factor);
+        if (!squares_) return 1.0F;
+        const int shares = k_.threads() / square_lanes();
+        const int run = shares <= 32 ? shares : std::gcd(shares, 16);
+        Var<F32> sum("squares", 0.0F);
+        k_.loop("share", 0, shares, run,
+                [&](U32 first) { sum += total(*squares_, token * round_up(shares, 4) + first, 1, run); });
+        return common_.stager->norm_factor(sum);
+    }
+
+    /// The slices meet for `count` items, each a token and a set. A run of lanes finishes each item.
+    void finish(size_t part, const DotSums& sums, Words partial, int first, int count,
+                const std::vector<Var<F32>>& terms) {
+        const Part& own = parts_[part];
+        if (first > 0) k_.barrier();
+        for (int i = 0; i < count * streams_; ++i)
+            partial.store(k_.thread() + i * k_.threads(), sums[first * streams_ + i]);
+        k_.barrier();
+        k_.spread(count * plan_.lanes, [&](U32 i) {
+            const U32 item = count == 1 ? U32(0) : i / plan_.lanes;
+            const U32 token = (item + first) / plan_.sets;
+            const U32 row = first_row(part) + (item + first) % plan_.sets * plan_.lanes;
+            k_.when(row < own.rows() && block_.holds(token), [&] {
+                const F32 scale = factor(token);
+                const U32 at = item * (streams_ * k_.threads()) + k_.thread() % plan_.lanes;
+                std::vector<F32> results;
+                for (int stream = 0; stream < streams_; ++stream) {
+                    const F32 value = total(partial, at + stream * k_.threads(), plan_.lanes, plan_.slices) * scale;
+                    const View& bias = own.biases[stream];
+                    results.push_back(bias ? value + bias[block_.expert].load(row) : value);
+                }
+                const U32 output_row = block_.output_row(token);
+                const std::vector<F32> loaded = terms.empty() ? own.sink.fused.fetch(output_row, row)
+                                                              : std::vector<F32>(terms.begin(), terms.end());
+                own.sink.view[output_row].store(row, own.sink.fused.evaluate(loaded, results));
+            });
+        });
     }
 
     Kernel& k_;
+    const Common& common_;
     const DotPlan& plan_;
-    const Part& part_;
+    std::span<const Part> parts_;
+    std::span<const int> ends_;
     const Block& block_;
-    Decoder decoder_;
-    int batches_;
+    U32 tile_;
+    int streams_;
     int lines_;  ///< rows that a thread takes, over all streams
-    U32 first_row_;
+    int batches_;
     U32 slice_;
-    float unit_ = 1;
+    Staged window_;
+    std::vector<Decoder> decoders_;
     std::vector<std::vector<Var<U32>>> fetched_;
-    std::optional<std::vector<F32>> early_;  ///< what the output's formula needs, asked for before the long wait
-    std::vector<Var<F32>> sums_;
+    std::optional<Words> squares_;
 };
 
 }  // namespace
 
-DotPlan plan_dots(const Target& target, const Work& work, std::span<const Piece> pieces) {
-    const bool quantized = is_quantized(pieces[0].weight().type);
-    const int streams = pieces[0].streams();
-    const int groups = divide_up(pieces[0].weight().columns, group_size);
-    const int wanted = work.kind == Work::Kind::Chosen    ? 1
-                       : work.kind == Work::Kind::Grouped ? power_above(work.rows / work.experts)
-                                                          : work.rows;
-    const int lots = divide_up(wanted, tunable("dot_tokens", quantized ? 16 : 8));
-    DotPlan plan{.tokens = lots > 2 ? tunable("dot_tokens", quantized ? 16 : 8) : divide_up(wanted, lots),
-                 .lanes = tile_rows,
-                 .tiles = 1};
-
-    int64_t tiles = 0;
-    for (const Piece& piece : pieces) tiles += divide_up(piece.rows(), tile_rows);
-    tiles *= work.kind == Work::Kind::Grouped ? work.experts : divide_up(work.rows, plan.tokens);
-    const int units = target.compute_units();
-    // With many tokens, loading activations is the cost, and each load should serve several rows.
-    const int lines = plan.tokens < 8 ? 1 : tunable("dot_lines", quantized && wanted > 32 ? 4 : 2);
-    while (plan.tiles * streams < lines && tiles * 10 >= units * 18) {
-        plan.tiles *= 2;
-        tiles /= 2;
-    }
-    while (plan.lanes > tunable("dot_lanes", 8) && tiles * 10 <= units * 6) {
-        plan.lanes /= 2;
-        tiles *= 2;
-    }
-    const int sums = plan.tokens * plan.tiles * streams;
-    const int resident = sums >= 32  ? tunable("dot_many", 384)
-                         : sums >= 8 ? tunable("dot_some", 768)
-                                     : tunable("dot_few", 1024);
-    const int threads = power_below(static_cast<int>(std::clamp<int64_t>(
-        static_cast<int64_t>(units) * resident * 11 / 10 / tiles, tunable("dot_least", 128), resident)));
-    plan.slices = std::min({target.threads(threads) / plan.lanes, 64, power_above(groups)});
-    plan.slices = std::max(plan.slices, 64 / plan.lanes);
-    plan.batch = !quantized || sums >= 8 ? 1 : tunable("dot_batch", 4) / streams;
-    while (plan.batch > 1 && (groups % plan.batch != 0 || groups / plan.batch < plan.slices ||
-                              (groups / plan.batch % plan.slices != 0 && plan.batch > 2))) {
-        plan.batch /= 2;
-    }
-    plan.batch = std::max(plan.batch, 1);
-    return plan;
-}
-
-bool stages_itself(const Target& target, const DotPlan& plan, const Work& work, std::span<const Piece> pieces,
-                   const Staged& form) {
-    if (work.kind == Work::Kind::Grouped || plan.tokens > 4) return false;
-    const int bytes = 4 * (form.words * plan.tokens + partial_words(target, plan, pieces[0].streams())) +
-                      Kernel::reduction_bytes + Decoder::shared_bytes * static_cast<int>(pieces.size());
-    int64_t workgroups = 0;
-    for (const Piece& piece : pieces)
-        workgroups += static_cast<int64_t>(tiles_of(plan, piece)) * divide_up(work.rows, plan.tokens);
-    // Every workgroup repeats the staging. Past this many columns on each unit, a stage of its own costs less.
-    const int64_t columns =
-        divide_up<int64_t>(workgroups, target.compute_units()) * plan.tokens * form.groups * group_size;
-    return bytes <= target.capabilities.shared_bytes && columns <= tunable("dot_self", 20000);
-}
-
-Launch dot_product(const Target& target, const DotPlan& plan, const Work& work, std::span<const Piece> pieces,
-                   const Multiplicand& x, const Staged& form, const Tensor& staged) {
+Launch dot_product(const DotPlan& plan, const Work& work, std::span<const Piece> pieces, const Multiplicand& x,
+                   const Staged& form, const Tensor& staged) {
     std::string name = work.kind == Work::Kind::Dense ? "dots" : "expert_dots";
     for (const Piece& piece : pieces) name += '_' + describe(piece);
     Draft draft(plan.tokens > 1 ? cat(name, "_by_", plan.tokens) : name);
-    draft.fix(plan.lanes, plan.tiles, plan.slices, plan.batch);
-    const std::optional<Stager> stager = staged ? std::nullopt : std::optional(Stager(draft, x, form));
-    const View rows = draft.read("staged", staged);
+    draft.fix(plan.lanes, plan.sets, plan.slices, plan.batch, static_cast<int>(plan.reading));
+    const Common common{plan, form, staged ? std::nullopt : std::optional(Stager(draft, x, form)),
+                        draft.read("staged", staged)};
     const Lots lots(draft, work, pieces[0], plan.tokens);
     std::vector<Part> parts;
     std::vector<int> ends;
     for (const Piece& piece : pieces) {
         parts.emplace_back(draft, piece);
-        ends.push_back((ends.empty() ? 0 : ends.back()) + tiles_of(plan, piece));
+        ends.push_back((ends.empty() ? 0 : ends.back()) + plan.workgroups(piece));
         count_costs(draft, work, piece);
     }
-    const int words = partial_words(target, plan, pieces[0].streams());
-
-    return draft.finish(static_cast<int64_t>(ends.back()) * lots.count(), plan.lanes * plan.slices, [=](Kernel& k) {
-        const Words partial = k.shared("partial", words);
-        const Words memory = stager ? k.shared("staged", form.words * plan.tokens) : rows.words();
+    return draft.finish(static_cast<int64_t>(ends.back()) * lots.count(), plan.threads(), [=](Kernel& k) {
         const U32 tile = k.let("tile", lots.tile(k));
-        const auto run = [&](const Block& block, size_t part) {
-            Dots dots(k, plan, parts[part], block, tile - (part == 0 ? 0 : ends[part - 1]));
-            dots.stages_itself_ = stager.has_value();
-            Activations activations{memory, form, {}};
-            for (int token = 0; token < plan.tokens; ++token) {
-                if (stager) stager->stage(k, block.input_row(token), memory, token * form.words);
-                activations.starts.push_back(stager ? U32(token * form.words / 4)
-                                                    : block.input_row(token) * (rows.stride / 4));
-            }
-            k.barrier();
-            dots.accumulate(activations);
-            dots.finish(activations, partial, words, stager ? form.words : rows.stride);
-        };
-        lots.each_block(k, [&](const Block& block) {
-            const std::function<void(size_t)> choose = [&](size_t part) {
-                if (part + 1 == parts.size()) return run(block, part);
-                k.when(tile < ends[part], [&] { run(block, part); }, [&] { choose(part + 1); });
-            };
-            choose(0);
-        });
+        lots.each_block(k, [&](const Block& block) { Dots(k, common, parts, ends, block, tile).run(); });
     });
 }
 

@@ -67,15 +67,20 @@ public:
     void run() {
         const int steps = part_.layout().groups / plan_.groups;
         auto sums = k_.vars<MatrixSum>("sum", geometry_.token_fragments * geometry_.row_fragments, 0.0F);
-        weights_ = k_.vars<U32>("fetched", static_cast<int>(decoder_.fetch(Words(0), 0, 0, 0).size()), 0);
+        weights_ = k_.vars<U32>("fetched", static_cast<int>(decoder_.words()), 0);
         activations_ = k_.vars<Quad>("activations", static_cast<int>(sources_.size()), make_quad(0, 0, 0, 0));
         fetch(0);
         k_.barrier();
+        const int pinned = tunable("mm_pin", 1);
+        const auto fetch_if_any = [&](U32 step) {
+            pinned ? k_.when(step < steps, [&] { fetch(step); }) : fetch(min(step, steps - 1));
+        };
         if (plan_.stages == 1) {
-            k_.loop("step", 0, steps, 1, [&](U32 step) {
+            k_.long_loop("step", 0, steps, 1, [&](U32 step) {
                 stage(step, 0);
-                fetch(min(step + 1, steps - 1));
+                if (tunable("mm_order", 1) == 0) fetch_if_any(step + 1);
                 k_.barrier();
+                if (tunable("mm_order", 1) != 0) fetch_if_any(step + 1);
                 multiply(sums, 0);
                 k_.barrier();
             });
@@ -83,10 +88,10 @@ public:
             stage(0, 0);
             fetch(std::min(1, steps - 1));
             k_.barrier();
-            k_.loop("step", 0, steps, 1, [&](U32 step) {
+            k_.long_loop("step", 0, steps, 1, [&](U32 step) {
                 const auto advance = [&] {
                     stage(min(step + 1, steps - 1), (step + 1) % 2 * geometry_.stage);
-                    fetch(min(step + 2, steps - 1));
+                    fetch_if_any(step + 2);
                 };
                 multiply(sums, step % 2 * geometry_.stage, advance);
                 k_.barrier();
@@ -248,7 +253,11 @@ std::optional<MatrixPlan> plan_matrices(const Target& target, const Work& work, 
     }
     const int64_t large =
         static_cast<int64_t>(divide_up(tokens, 128)) * divide_up(piece.rows() * piece.streams(), 128) * work.experts;
-    if (tokens > 64 && large * 10 >= target.compute_units() * 7) plans.push_back({128, 128, 1, 2, 2, 4, 1});
+    if (tokens > 64 && large * 10 >= target.compute_units() * 7) {
+        plans.push_back({128, 128, 2, 1, 2, 2, 1});
+        plans.push_back({128, 128, 2, 1, 2, 4, 1});
+        plans.push_back({128, 128, 1, 2, 2, 4, 1});
+    }
     if (tokens > 32) plans.push_back({64, 64, 2, 2, 2, 2, 1});
     if (tokens > 32) plans.push_back({64, 64, 1, 2, 2, 2, 1});
     plans.push_back({32, 64, 2, 2, 1, 2, 2});

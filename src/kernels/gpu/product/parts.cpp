@@ -52,7 +52,7 @@ void Lots::each_block(Kernel& k, const std::function<void(const Block&)>& body) 
         const U32 expert = k.let("expert", lot + first_expert_.in(k));
         const U32 list = expert * (rows_.in(k) + 1);
         const U32 count = k.uniform(table_.words().load(list));
-        k.loop("done", 0, count, tokens_, [&](U32 done) {
+        k.long_loop("done", 0, count, tokens_, [&](U32 done) {
             body({expert, lot, list + 1 + done, count - done, table_.words(), repeats_});
             k.barrier();
         });

@@ -93,19 +93,27 @@ std::string describe(const Piece& piece);
 void count_costs(Draft& draft, const Work& work, const Piece& piece);
 
 /// Dot products in each thread. It takes a few rows at memory's speed, and is the portable schedule for many.
-/// The rows come from `staged` if there is one, and are otherwise staged by each workgroup.
 struct DotPlan {
     int tokens;  ///< at a time
-    int lanes;   ///< rows of a tile that a workgroup takes
-    int tiles;   ///< that each thread takes a row of
+    int lanes;   ///< adjacent rows of weights that adjacent threads take, a multiple of 8
+    int sets;    ///< such runs of rows in a workgroup; a thread takes a row of each
     int slices;  ///< threads that share a row
     int batch;   ///< groups fetched at a time
+    /// Whole: each workgroup stages the rows itself. Otherwise they come from a launch of their own, and are read
+    /// where they lie or pass through a window in workgroup memory.
+    enum class Reading { Whole, Direct, Window } reading;
+
+    int threads() const { return lanes * slices; }
+    int workgroups(const Piece& piece) const { return divide_up(piece.rows(), lanes * sets); }
+    /// Sums that each thread shares at a time when the slices meet, for each stream.
+    int meeting(const Capabilities& capabilities, int streams) const {
+        return std::clamp(power_below(capabilities.shared_bytes / 12 / threads() / streams), 1, tokens * sets);
+    }
 };
-DotPlan plan_dots(const Target& target, const Work& work, std::span<const Piece> pieces);
-bool stages_itself(const Target& target, const DotPlan& plan, const Work& work, std::span<const Piece> pieces,
-                   const Staged& form);
-Launch dot_product(const Target& target, const DotPlan& plan, const Work& work, std::span<const Piece> pieces,
-                   const Multiplicand& x, const Staged& form, const Tensor& staged);
+DotPlan plan_dots(const Target& target, const Work& work, std::span<const Piece> pieces, const Staged& form,
+                  bool may_stage);
+Launch dot_product(const DotPlan& plan, const Work& work, std::span<const Piece> pieces, const Multiplicand& x,
+                   const Staged& form, const Tensor& staged);
 
 /// Cooperative matrices, on weights that are decoded into workgroup memory.
 struct MatrixPlan {

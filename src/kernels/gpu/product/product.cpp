@@ -91,11 +91,10 @@ private:
                 operands += operands_of(pieces[count++]);
             }
             const std::span<const Piece> taken = pieces.first(count);
-            const DotPlan plan = plan_dots(target_, work_, taken);
-            const bool itself = operands <= most_operands_ && count == pieces.size() && !staged_.contains(form.form) &&
-                                stages_itself(target_, plan, work_, taken, form);
-            const Tensor rows = itself ? Tensor{} : staged(form);
-            target_.launches.push_back(dot_product(target_, plan, work_, taken, x_, form, rows));
+            const bool may_stage = operands <= most_operands_ && count == pieces.size() && !staged_.contains(form.form);
+            const DotPlan plan = plan_dots(target_, work_, taken, form, may_stage);
+            const Tensor rows = plan.reading == DotPlan::Reading::Whole ? Tensor{} : staged(form);
+            target_.launches.push_back(dot_product(plan, work_, taken, x_, form, rows));
             pieces = pieces.subspan(count);
         }
     }

@@ -11,6 +11,8 @@ F32 largest_magnitude(std::span<const F32> values) {
     return max(left, largest_magnitude(values.subspan(values.size() / 2)));
 }
 
+Bool is_finite(F32 x) { return (bits_of(x) & 0x7f800000U) != 0x7f800000U; }
+
 /// Rounds four values of at most 127 and packs them. Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
 U32 pack_bytes(std::span<const F32> values, F32 scale) {
     const auto byte = [&](int i) { return (bits_of(fma(values[i], scale, 12582912.0F)) & 255) << 8 * i; };
@@ -34,79 +36,126 @@ Stager::Stager(Draft& draft, const Multiplicand& x, const Staged& staged)
               std::bit_cast<uint32_t>(x.epsilon.value_or(0)));
 }
 
-/// Shares out the row's spans of columns. Every thread takes every turn, so some get an index past the end.
-void Stager::each_span(Kernel& k, int span, const std::function<void(U32, int)>& body) const {
-    const int turns = divide_up(staged_.groups * group_size / span, k.threads());
-    const int reach = turns * k.threads();
-    if (turns * span > 32)
-        return k.loop("first", 0, reach, k.threads(), [&](U32 first) { body(first + k.thread(), reach); });
-    for (int turn = 0; turn < turns; ++turn) body(k.thread() + turn * k.threads(), (turn + 1) * k.threads());
+/// The columns that a thread takes in a turn. Shuffles find the rest of a group of bytes.
+int Stager::span(const Kernel& k) const {
+    if (staged_.form != Form::Bytes) return staged_.form == Form::Floats ? 4 : 8;
+    const int fewest = std::max(tunable("span_least", 4), group_size / std::max(1, k.capabilities().subgroup));
+    return std::max(fewest,
+                    std::min(power_above(divide_up(staged_.groups * group_size, k.threads())), tunable("span", 8)));
 }
 
-Stager::Values Stager::load(U32 row, U32 index, int span, int reach, Var<F32>& squares) const {
-    Values values;
-    const int quads = span / 4;
+int Stager::turns(const Kernel& k) const { return divide_up(staged_.groups * group_size / span(k), k.threads()); }
+
+/// For each quad, the formula's tensors and then the norm's weight.
+std::vector<Four> Stager::fetch_span(const Kernel& k, U32 row, U32 index, int reach) const {
+    std::vector<Four> fetched;
+    const int quads = span(k) / 4;
     for (int q = 0; q < quads; ++q) {
-        const Four x = source_.load4(row, index * quads + q, reach * quads);
-        const Four gain = weight_ ? weight_[0].load4(index * quads + q, reach * quads) : x;
-        if (epsilon_) squares += x[0] * x[0] + x[1] * x[1] + x[2] * x[2] + x[3] * x[3];
-        for (int i = 0; i < 4; ++i) values.push_back(weight_ ? x[i] * gain[i] : x[i]);
+        fetched.append_range(source_.fetch4(row, index * quads + q, reach * quads));
+        if (weight_) fetched.push_back(weight_[0].load4(index * quads + q, reach * quads));
     }
-    return values;
+    return fetched;
 }
 
-void Stager::stage_bytes(Kernel& k, U32 row, Words into, U32 start, Var<F32>& squares) const {
-    // A thread takes as much of a group as lets the workgroup cover the row in one turn, and shuffles find the rest.
-    const int fewest = std::max(4, group_size / std::max(1, k.capabilities().subgroup));
-    const int wanted = power_above(divide_up(staged_.groups * group_size, k.threads()));
-    const int span = std::max(fewest, std::min(wanted, tunable("span", 8)));
-    const int lanes = group_size / span;
-    each_span(k, span, [&](U32 index, int reach) {
-        const Values values = load(row, index, span, reach, squares);
-        const F32 largest = k.let("largest", k.lane_max(largest_magnitude(values), lanes));
-        const F32 inverse = 127.0F / max(largest, 1e-30F);
-        std::vector<U32> codes;
-        Var<I32> sum("sum", 0);
-        Var<F32> poison("poison", 0.0F);
-        for (int first = 0; first < span; first += 4) {
-            codes.push_back(pack_bytes(std::span(values).subspan(first), inverse));
-            sum = dot4(codes.back(), 0x01010101U, sum);
-            poison += values[first] + values[first + 1] + values[first + 2] + values[first + 3];
+Stager::Early Stager::variables(Kernel& k) const {
+    constexpr int most_registers = 64;
+    const int floats = span(k) * (source_.tensors() + (weight_ ? 1 : 0));
+    Early early;
+    for (int turn = 0;
+         turn < turns(k) && turns(k) * floats <= most_registers * std::min(k.threads(), 512) / k.threads(); ++turn) {
+        early.push_back(k.vars<F32>("early", floats, 0.0F));
+    }
+    return early;
+}
+
+void Stager::fetch(Kernel& k, U32 row, Early& early) const {
+    const int spans = staged_.groups * group_size / span(k);
+    for (int turn = 0; turn < std::ssize(early); ++turn) {
+        const U32 index = k.thread() + turn * k.threads();
+        when_below(k, index, spans, (turn + 1) * k.threads(), [&] {
+            size_t next = 0;
+            for (const Four& four : fetch_span(k, row, index, spans)) {
+                for (const F32& value : four) early[turn][next++] = value;
+            }
+        });
+    }
+}
+
+/// Shares out the row's spans, and returns this thread's squares. A subgroup takes a turn as a whole or not at all,
+/// so some threads get an index past the end.
+F32 Stager::each_span(Kernel& k, U32 row, const Early& early, const SpanBody& body) const {
+    const int quads = span(k) / 4;
+    const int reach = round_up(staged_.groups * group_size / span(k), std::max(1, k.capabilities().subgroup));
+    Var<F32> squares("squares", 0.0F);
+    const auto turn = [&](U32 index, std::span<const Four> fetched) {
+        Values values;
+        for (int q = 0; q < quads; ++q) {
+            const auto own = fetched.subspan(q * fetched.size() / quads, fetched.size() / quads);
+            const Four x = source_.evaluate4(own, index * quads + q, reach * quads);
+            if (epsilon_) squares += x[0] * x[0] + x[1] * x[1] + x[2] * x[2] + x[3] * x[3];
+            for (int i = 0; i < 4; ++i) values.push_back(weight_ ? x[i] * own.back()[i] : x[i]);
         }
-        // Rounding would turn NaN into a number. Passing it on in the sum lets the fault be seen.
-        const Bool finite = (bits_of(poison.get()) & 0x7f800000U) != 0x7f800000U;
-        const F32 total = k.lane_sum(select(finite, to_float(sum.get()), poison), lanes);
-        const F32 scale = select((bits_of(total) & 0x7f800000U) != 0x7f800000U, largest / 127.0F, total);
-        when_below(k, index, staged_.groups * lanes, reach, [&] {
-            for (int w = 0; w < span / 4; ++w) into.store(start + index * (span / 4) + w, codes[w]);
-            k.when(index % lanes == 0, [&] {
-                into.store(start + staged_.scales + index / lanes * 2, scale);
-                into.store(start + staged_.scales + index / lanes * 2 + 1, scale * total);
-            });
+        body(index, reach, values);
+    };
+    if (early.empty())
+        k.loop("span", k.thread(), reach, k.threads(),
+               [&](U32 index) { turn(index, fetch_span(k, row, index, reach)); });
+    for (int t = 0; t < std::ssize(early); ++t) {
+        const U32 index = k.thread() + t * k.threads();
+        when_below(k, index, reach, (t + 1) * k.threads(), [&] {
+            std::vector<Four> fetched;
+            for (size_t first = 0; first < early[t].size(); first += 4) {
+                fetched.push_back(make_four([&](int i) { return early[t][first + i].get(); }));
+            }
+            turn(index, fetched);
+        });
+    }
+    return squares;
+}
+
+void Stager::store_bytes(Kernel& k, U32 index, int reach, const Values& values, Words into, U32 start) const {
+    const int words = span(k) / 4;
+    const int lanes = 8 / words;
+    const F32 largest = k.let("largest", k.lane_max(largest_magnitude(values), lanes));
+    const F32 inverse = 127.0F / max(largest, 1e-30F);
+    std::vector<U32> codes;
+    Var<I32> sum("sum", 0);
+    Var<F32> poison("poison", 0.0F);
+    for (size_t first = 0; first < values.size(); first += 4) {
+        codes.push_back(pack_bytes(std::span(values).subspan(first), inverse));
+        sum = dot4(codes.back(), 0x01010101U, sum);
+        poison += values[first] + values[first + 1] + values[first + 2] + values[first + 3];
+    }
+    // Rounding would turn NaN into a number. Passing it on in the scale lets the fault be seen.
+    const F32 total = k.lane_sum(select(is_finite(poison), to_float(sum.get()), poison), lanes);
+    const F32 scale = select(is_finite(total), largest / 127.0F, total);
+    when_below(k, index, staged_.groups * lanes, reach, [&] {
+        for (int w = 0; w < words; ++w) into.store(start + index * words + w, codes[w]);
+        k.when(index % lanes == 0, [&] {
+            into.store(start + staged_.scales + index / lanes * 2, scale);
+            into.store(start + staged_.scales + index / lanes * 2 + 1, scale * total);
         });
     });
 }
 
-void Stager::stage_floats(Kernel& k, U32 row, Words into, U32 start, Var<F32>& squares) const {
-    each_span(k, 4, [&](U32 index, int reach) {
-        const Values v = load(row, index, 4, reach, squares);
+F32 Stager::stage(Kernel& k, U32 row, const Early& early, Words into, U32 start) const {
+    return each_span(k, row, early, [&](U32 index, int reach, const Values& v) {
+        if (staged_.form == Form::Bytes) return store_bytes(k, index, reach, v, into, start);
         when_below(k, index, staged_.groups * 8, reach,
                    [&] { into.store_quad(start / 4 + index, quad_of({v[0], v[1], v[2], v[3]})); });
     });
 }
 
-F32 Stager::stage_halves(Kernel& k, U32 row, Words into, U32 start, Var<F32>& squares) const {
+std::array<F32, 2> Stager::stage_halves(Kernel& k, U32 row, const Early& early, Words into, U32 start) const {
     constexpr float top = 16384;
     Var<F32> largest("largest", 1e-30F);
-    each_span(k, 8, [&](U32 index, int reach) {
-        largest = max(largest, largest_magnitude(load(row, index, 8, reach, squares)));
+    const F32 squares = each_span(k, row, early, [&](U32 /*index*/, int /*reach*/, const Values& v) {
+        largest = max(largest, largest_magnitude(v));
     });
     const F32 factor = k.let("factor", k.workgroup_max(largest) / top);
     const F32 inverse = 1.0F / factor;
     const auto order = Decoder::half_order(staged_.form == Form::MixedHalves);
-    Var<F32> unused("unused", 0.0F);
-    each_span(k, 8, [&](U32 index, int reach) {
-        const Values v = load(row, index, 8, reach, unused);
+    each_span(k, row, early, [&](U32 index, int reach, const Values& v) {
         const auto pair = [&](int w) {
             return pack_halves(v[w / 2 * 4 + order[w % 2 * 2]] * inverse,
                                v[w / 2 * 4 + order[w % 2 * 2 + 1]] * inverse);
@@ -114,19 +163,7 @@ F32 Stager::stage_halves(Kernel& k, U32 row, Words into, U32 start, Var<F32>& sq
         when_below(k, index, staged_.groups * 4, reach,
                    [&] { into.store_quad(start / 4 + index, make_quad(pair(0), pair(1), pair(2), pair(3))); });
     });
-    return factor;
-}
-
-void Stager::stage(Kernel& k, U32 row, Words into, U32 start) const {
-    Var<F32> squares("squares", 0.0F);
-    Var<F32> factor("factor", 1.0F);
-    switch (staged_.form) {
-        case Form::Bytes: stage_bytes(k, row, into, start, squares); break;
-        case Form::Floats: stage_floats(k, row, into, start, squares); break;
-        default: factor = stage_halves(k, row, into, start, squares);
-    }
-    if (epsilon_) factor *= rsqrt(k.workgroup_sum(squares) / static_cast<float>(columns_) + *epsilon_);
-    k.when(k.thread() == 0, [&] { into.store(start + staged_.factor, factor.get()); });
+    return {squares, factor};
 }
 
 Tensor stage_rows(Target& target, const Multiplicand& x, const Staged& staged) {
@@ -137,7 +174,14 @@ Tensor stage_rows(Target& target, const Multiplicand& x, const Staged& staged) {
     const View y = draft.write("staged", rows);
     const int wanted = power_above(staged.groups * (x.input.rows > target.compute_units() ? 1 : 8));
     target.launches.push_back(draft.finish(rows.rows, target.threads(std::clamp(wanted, 64, 1024)), [=](Kernel& k) {
-        stager.stage(k, k.group_id(), y.words(), k.group_id() * y.stride);
+        const U32 row = k.group_id();
+        Stager::Early early = stager.variables(k);
+        stager.fetch(k, row, early);
+        const auto [squares, scale] =
+            staged.form >= Form::Halves ? stager.stage_halves(k, row, early, y.words(), row * y.stride)
+                                        : std::array{stager.stage(k, row, early, y.words(), row * y.stride), F32(1.0F)};
+        const F32 factor = stager.normalized() ? scale * stager.norm_factor(k.workgroup_sum(squares)) : scale;
+        k.when(k.thread() == 0, [&] { y[row].store(staged.factor, factor); });
     }));
     return rows;
 }

@@ -30,16 +30,29 @@ class Stager {
 public:
     Stager(Draft& draft, const Multiplicand& x, const Staged& staged);
 
-    /// The whole workgroup stages `row` at word `start` of `into`. It ends with no barrier.
-    void stage(Kernel& k, U32 row, Words into, U32 start) const;
+    /// What a workgroup has loaded of a row, for each of its turns over it; nothing if the row takes too many.
+    using Early = std::vector<std::vector<Var<F32>>>;
+    /// Makes the variables for a row, and then loads it, so that the caller can pin these loads before others.
+    Early variables(Kernel& k) const;
+    void fetch(Kernel& k, U32 row, Early& early) const;
+
+    /// The whole workgroup stages `row` at word `start` of `into`, all but its factor, and returns this thread's share
+    /// of the sum of squares. It ends with no barrier.
+    F32 stage(Kernel& k, U32 row, const Early& early, Words into, U32 start) const;
+    /// The same for halves; it also gives the factor that undoes their scaling.
+    std::array<F32, 2> stage_halves(Kernel& k, U32 row, const Early& early, Words into, U32 start) const;
+
+    bool normalized() const { return epsilon_.has_value(); }
+    F32 norm_factor(F32 squares) const { return rsqrt(squares / static_cast<float>(columns_) + *epsilon_); }
 
 private:
     using Values = std::vector<F32>;
-    void each_span(Kernel& k, int span, const std::function<void(U32 index, int reach)>& body) const;
-    Values load(U32 row, U32 index, int span, int reach, Var<F32>& squares) const;
-    void stage_bytes(Kernel& k, U32 row, Words into, U32 start, Var<F32>& squares) const;
-    void stage_floats(Kernel& k, U32 row, Words into, U32 start, Var<F32>& squares) const;
-    F32 stage_halves(Kernel& k, U32 row, Words into, U32 start, Var<F32>& squares) const;
+    using SpanBody = std::function<void(U32 index, int reach, const Values& values)>;
+    int span(const Kernel& k) const;
+    int turns(const Kernel& k) const;
+    std::vector<Four> fetch_span(const Kernel& k, U32 row, U32 index, int reach) const;
+    F32 each_span(Kernel& k, U32 row, const Early& early, const SpanBody& body) const;
+    void store_bytes(Kernel& k, U32 index, int reach, const Values& values, Words into, U32 start) const;
 
     Source source_;
     View weight_;
