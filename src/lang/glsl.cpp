@@ -33,6 +33,10 @@ public:
 
     const char* pattern(Op op, Kind /*kind*/) const override {
         switch (op) {
+            // The operators &&, || and ?: would each become a branch.
+            case Op::Both: return "all(bvec2($0, $1))";
+            case Op::Either: return "any(bvec2($0, $1))";
+            case Op::Select: return "mix($2, $1, $0)";
             case Op::Rsqrt: return "inversesqrt($0)";
             case Op::FloatBits: return "floatBitsToUint($0)";
             case Op::BitsFloat: return "uintBitsToFloat($0)";
@@ -43,6 +47,8 @@ public:
             case Op::Half2Bits: return "packFloat2x16($0)";
             case Op::BitsHalf2: return "unpackFloat2x16($0)";
             case Op::Dot4:
+                if (capabilities_.dot && std::getenv("T_accsat")) return "dotPacked4x8AccSatEXT(int($0), int($1), $2)";
+
                 return capabilities_.dot ? "(dotPacked4x8EXT(int($0), int($1)) + $2)" : "(dot4($0, $1) + $2)";
             case Op::ShuffleXor: return "subgroupShuffleXor($0, $1)";
             case Op::MatrixMultiplyAdd: return "coopMatMulAdd($0, $1, $2)";

@@ -61,6 +61,8 @@ public:
 
     const char* pattern(Op op, Kind kind) const override {
         switch (op) {
+            case Op::Both: return "($0 & $1)";
+            case Op::Either: return "($0 | $1)";
             case Op::Min: return kind == Kind::F32 ? "fmin($0, $1)" : nullptr;
             case Op::Max: return kind == Kind::F32 ? "fmax($0, $1)" : nullptr;
             case Op::Abs: return "fabs($0)";

@@ -51,7 +51,8 @@ struct Tree {
 
 class Fuser {
 public:
-    Fuser(const Flow& flow, int max_bindings) : flow_(flow), max_bindings_(max_bindings), taken_(flow.size()) {}
+    Fuser(const Flow& flow, int max_bindings)
+        : flow_(flow), max_bindings_(max_bindings), taken_(flow.size()), summed_(flow.size()) {}
 
     std::vector<Group> run() {
         for (at_ = flow_.size() - 1; at_ >= 0; --at_) {
@@ -178,13 +179,41 @@ private:
             return Normalizing{*norm, prologue(first.inputs[0], roomy ? 3 : 1, 1), input(first, 1), input(first, 2),
                                output};
         }
-        if (first.as<graph::Combine>() != nullptr) return Combining{first.inputs[0], first.inputs[1], output};
+        if (first.as<graph::Combine>() != nullptr) return combined(first, output);
         gpu::Product product{.output = output};
         for (const int node : nodes) {
             product.weights.push_back(flow_[node].inputs[0]);
             if (input(first, 2)) product.biases.push_back(input(flow_[node], 3));
         }
-        return Multiplying{.source = first.inputs[1], .products = {product}, .experts = input(first, 2)};
+        return Multiplying{
+            .source = first.inputs[1], .products = {product}, .experts = {input(first, 2), logits_for(first)}};
+    }
+
+    /// The logits of a product's experts, if their routing is what it waits for.
+    Tensor logits_for(const Node& product) const {
+        const Tensor ids = input(product, 2);
+        if (!ids || flow_.writers(ids).size() != 1 || flow_.depth(ids) <= flow_.depth(product.inputs[1])) return {};
+        const int writer = flow_.writers(ids)[0];
+        const Node& route = flow_[writer];
+        const bool routed =
+            route.as<graph::Route>() != nullptr && route.outputs[0] == ids && writer < flow_.readers(ids)[0];
+        return routed && flow_.steady(writer, writer, at_) ? route.inputs[0] : Tensor{};
+    }
+
+    Work combined(const Node& combine, const gpu::Output& output) {
+        const Tensor& shares = combine.inputs[1];
+        const std::optional<int> maker = flow_.fusible(combine.inputs[0], at_);
+        const Node* product = maker && flow_[*maker].as<graph::ExpertMatmul>() != nullptr ? &flow_[*maker] : nullptr;
+        if (product == nullptr || input(*product, 3) || product->inputs[2].columns != shares.columns ||
+            !gpu::can_combine(product->inputs[0], product->inputs[1], product->inputs[2])) {
+            return Combining{combine.inputs[0], shares, output};
+        }
+        take(*maker);
+        summed_[*maker] = true;
+        const Tensor& x = product->inputs[1];
+        return Multiplying{.source = x.reshape(shares.rows, shares.columns * x.columns),
+                           .products = {{.weights = {product->inputs[0]}, .output = output}},
+                           .experts = {.ids = product->inputs[2], .shares = shares}};
     }
 
     /// The maker of `x`, if this group's `reads` are all that there are.
@@ -208,7 +237,7 @@ private:
         std::erase_if(waiting_, [&](const Waiting& later) {
             Group& group = groups_[later.group];
             const auto& theirs = std::get<Multiplying>(group.work);
-            if (own.experts || theirs.experts || theirs.source != own.source ||
+            if (own.experts.ids || theirs.experts.ids || theirs.source != own.source ||
                 !flow_.unwritten(own.source, at_, later.at) ||
                 !std::ranges::all_of(theirs.products,
                                      [&](const gpu::Product& product) { return can_run_here(product); })) {
@@ -253,12 +282,22 @@ private:
     }
 
     gpu::Multiplicand multiplicand(const Tensor& x, size_t reads) {
-        const std::optional<int> maker = exclusive_maker(x, reads);
-        if (maker && taken_[*maker]) return {gpu::Input::of(x)};
+        const std::optional<int> maker = flow_.maker(x);
         const graph::Norm* norm = maker ? rms_norm_of_width(flow_[*maker], x.columns) : nullptr;
         if (norm == nullptr) return {prologue(x, 3, reads)};
-        take(*maker);
-        return {prologue(flow_[*maker].inputs[0], 3, 1), norm->epsilon, input(flow_[*maker], 1)};
+        const Node& node = flow_[*maker];
+        if (exclusive_maker(x, reads)) {
+            take(*maker);
+            return {prologue(node.inputs[0], 3, 1), norm->epsilon, input(node, 1)};
+        }
+        // A norm costs a product next to nothing, so each of several groups repeats it.
+        const bool only_products = std::ranges::all_of(flow_.readers(x), [&](int reader) {
+            const Node& other = flow_[reader];
+            return is_product(other) && other.inputs[1] == x && !summed_[reader];
+        });
+        if (!only_products || !flow_.steady(*maker, *maker, flow_.size())) return {gpu::Input::of(x)};
+        if (!taken_[*maker]) take(*maker);
+        return {gpu::Input::of(node.inputs[0]), norm->epsilon, input(node, 1)};
     }
 
     gpu::Heads normalized(const Tensor& x, int size) {
@@ -352,6 +391,7 @@ private:
     const Flow& flow_;
     int max_bindings_;
     std::vector<bool> taken_;
+    std::vector<bool> summed_;  ///< products that read their input in another shape
     std::vector<Group> groups_;
     std::vector<Waiting> waiting_;
     int at_ = 0;            ///< the node in whose place the group being made runs

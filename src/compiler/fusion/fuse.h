@@ -28,7 +28,7 @@ struct Multiplying {
     graph::Tensor source;  ///< the products' input in the graph, which `x` may have fused away
     gpu::Multiplicand x;
     std::vector<gpu::Product> products;
-    graph::Tensor experts;
+    gpu::Experts experts;
 };
 
 struct Combining {

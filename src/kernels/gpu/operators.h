@@ -28,8 +28,19 @@ struct Product {
     Output output;
 };
 
-/// Products of the same rows. With `experts`, the ids that choose among stacked weights, there is one product.
-void multiply(Target& target, const Multiplicand& x, const std::vector<Product>& products, const Tensor& experts = {});
+/// What chooses among stacked weights.
+struct Experts {
+    Tensor ids;
+    /// What the ids were routed from, if the product would otherwise wait a stage for them.
+    Tensor logits;
+    /// If present, the output has a row for each token: the sum of its experts' results, weighted by these.
+    Tensor shares;
+};
+
+/// Products of the same rows. With experts, there is one product.
+void multiply(Target& target, const Multiplicand& x, const std::vector<Product>& products, const Experts& experts);
+/// Whether `multiply` can take Experts::shares with these.
+bool can_combine(const Tensor& weights, const Tensor& x, const Tensor& ids);
 
 void route(Target& target, const graph::Node& node);
 void combine(Target& target, const Tensor& results, const Tensor& weights, const Output& output);

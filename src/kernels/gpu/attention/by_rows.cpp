@@ -25,7 +25,7 @@ Plan plan_rows(const Target& target, const Attending& job) {
     Plan plan{
         .lanes = power_above(graph::padded_head(std::max(op.key_head, op.value_head)) / 8), .heads = 1, .splits = 1};
     const int most_heads =
-        std::min(tunable("at_heads", 4), target.capabilities.shared_bytes / 8 / (32 * plan.lanes) - 1);
+        std::min(tunable("at_heads", rows > 1 ? 4 : 2), target.capabilities.shared_bytes / 8 / (32 * plan.lanes) - 1);
     for (int heads = 2; heads <= most_heads; ++heads) {
         if (op.heads / op.kv_heads % heads == 0 && (deep || rows * op.heads / heads >= units * 3 / 4))
             plan.heads = heads;
@@ -33,13 +33,13 @@ Plan plan_rows(const Target& target, const Attending& job) {
     const int workgroups = rows * op.heads / plan.heads;
     const int wanted = workgroups > 2 * units ? 128
                        : plan.heads > 1       ? tunable("at_shared", 256)
-                                              : tunable("at_threads", 512);
+                                              : tunable("at_threads", 256);
     plan.threads = std::min(target.threads(std::max(wanted, plan.lanes)),
                             power_below(target.capabilities.shared_bytes / (plan.lanes < 8 ? 96 : 48)));
-    plan.cells = tunable("at_cells", 4);
+    plan.cells = deep || rows > 32 ? tunable("at_deep_cells", 4) : tunable("at_cells", 2);
     if (deep)
         plan.splits =
-            std::clamp(tunable("at_fill", 2) * units / workgroups, 1, std::min(64, divide_up(depth, plan.chunk())));
+            std::clamp(tunable("at_fill", 4) * units / workgroups, 1, std::min(64, divide_up(depth, plan.chunk())));
     return plan;
 }
 
@@ -86,23 +86,26 @@ public:
           // When decoding, the page table is read without waiting for the row's place.
           run_(op_.decoding != 0 ? row_ : select(padding_, 0, context_.places.run(row_))),
           first_(k.let("first", context_.first(context_.places.position(row_)))),
-          end_(k.let("end", select(padding_, 0, context_.places.last(row_) + (operands.fresh.empty() ? 1 : 0)))) {}
+          end_(k.let("end", select(padding_, 0, context_.places.last(row_) + 1))) {}
 
     void run() {
         const U32 begin = (op_.window > 0 ? first_ / plan_.cells * plan_.cells : U32(0)) + split_ * plan_.chunk();
         fetched_ = k_.vars<Quad>("fetched", 2 * plan_.cells, make_quad(0, 0, 0, 0));
-        Var<U32> first_cell("first_cell", 0);
-        k_.pin([&] { first_cell = cell_of(begin); });
+        k_.pin([&] { find_cells(begin); });
         const Words prepared = prepare();
-        k_.pin([&] { fetch(begin, first_cell); });
+        k_.pin([&] { fetch(begin); });
         k_.barrier();
         start(prepared);
         const int step = plan_.splits * plan_.chunk();
         k_.long_loop("chunk", begin, end_, step, [&](U32 chunk) {
+            if (!operands_.fresh.empty()) take_fresh(chunk, prepared);
             const std::vector<Quad> quads(fetched_.begin(), fetched_.end());
-            k_.when(chunk + step < end_, [&] { fetch(chunk + step, cell_of(chunk + step)); });
+            k_.when(chunk + step < end_, [&] {
+                find_cells(chunk + step);
+                fetch(chunk + step);
+            });
             std::vector<Bool> valid;
-            for (int i = 0; i < plan_.cells; ++i) valid.push_back(attended(chunk, i));
+            for (int i = 0; i < plan_.cells; ++i) valid.push_back(attended(chunk, i, end_));
             absorb(quads, valid);
         });
         const Words meeting = k_.shared("meeting", plan_.runs() * (width_ + 4));
@@ -110,21 +113,23 @@ public:
     }
 
 private:
-    Bool attended(U32 chunk, int cell) const {
+    Bool attended(U32 chunk, int cell, U32 end) const {
         const U32 position = chunk + own_run_ * plan_.cells + cell;
-        return op_.window > 0 ? position >= first_ && position < end_ : position < end_;
+        return op_.window > 0 ? position >= first_ && position < end : position < end;
     }
 
     U32 quad_in(const View& cache, int quads, U32 cell) const {
         return cell * (cache.stride / 4) + kv_head_ * quads + (quads < plan_.lanes ? min(lane_, quads - 1) : lane_);
     }
 
-    U32 cell_of(U32 chunk) const { return context_.pages.cell(k_, run_, chunk + own_run_ * plan_.cells); }
+    void find_cells(U32 chunk) { first_cell_ = context_.pages.cell(k_, run_, chunk + own_run_ * plan_.cells); }
 
     /// What is not attended to may hold anything, so it reads the first cell and is dropped later.
-    void fetch(U32 chunk, U32 first_cell) {
+    void fetch(U32 chunk) {
         for (size_t i = 0; i < fetched_.size() / 2; ++i) {
-            const U32 cell = select(attended(chunk, static_cast<int>(i)), first_cell + i, 0);
+            const U32 cell =
+                select(attended(chunk, static_cast<int>(i), operands_.fresh.empty() ? end_ : max(end_, 1) - 1),
+                       first_cell_ + i, 0);
             fetched_[2 * i] = context_.keys.words().load_quad(quad_in(context_.keys, context_.key_quads(), cell));
             fetched_[2 * i + 1] =
                 context_.values.words().load_quad(quad_in(context_.values, context_.value_quads(), cell));
@@ -181,19 +186,21 @@ private:
                                sinks ? select(leads, sinks[0].load(first_head_ + head), no_score) : F32(no_score));
             totals_.emplace_back("total", sinks ? select(leads, F32(1.0F), 0.0F) : F32(0.0F));
         }
-        if (operands_.fresh.empty()) return;
-        const U32 at = lane_ + plan_.heads * width_ / 4;
-        const std::vector<Quad> fresh = {prepared.load_quad(at), prepared.load_quad(at + plan_.lanes)};
-        k_.when(leads && first_head_ % context_.group() == 0, [&] {
-            const U32 cell = context_.pages.cell(k_, run_, end_);
-            const auto write = [&](const View& cache, int quads, Quad value) {
-                when_below(k_, lane_, quads, plan_.lanes,
-                           [&] { cache.words().store_quad(quad_in(cache, quads, cell), value); });
-            };
-            write(context_.keys, context_.key_quads(), fresh[0]);
-            write(context_.values, context_.value_quads(), fresh[1]);
+    }
+
+    /// The row's own key and value replace what was fetched for its position, and go to the cache.
+    void take_fresh(U32 chunk, Words prepared) {
+        const U32 cell = end_ - 1 - (chunk + own_run_ * plan_.cells);
+        k_.when(cell < plan_.cells, [&] {
+            for (int part = 0; part < 2; ++part) {
+                const Quad fresh = prepared.load_quad(lane_ + (plan_.heads * width_ / 4 + part * plan_.lanes));
+                for (int i = 0; i < plan_.cells; ++i) k_.when(cell == i, [&] { fetched_[2 * i + part] = fresh; });
+                const View& cache = part == 0 ? context_.keys : context_.values;
+                const int quads = part == 0 ? context_.key_quads() : context_.value_quads();
+                k_.when(first_head_ % context_.group() == 0 && lane_ < quads,
+                        [&] { cache.words().store_quad(quad_in(cache, quads, first_cell_ + cell), fresh); });
+            }
         });
-        absorb(fresh, {leads});
     }
 
     /// `quads` is a key and a value for each cell.
@@ -284,7 +291,8 @@ private:
     Bool padding_;
     U32 run_;
     U32 first_;
-    U32 end_;  ///< of the positions read from the cache
+    U32 end_;
+    Var<U32> first_cell_{"first_cell", 0};  ///< of those fetched
     std::vector<Var<Quad>> fetched_;
     std::vector<F32> queries_;
     std::vector<Var<F32>> tops_;

@@ -1,4 +1,6 @@
 // Shapes the product by dot products to a device.
+#include <numeric>
+
 #include "kernels/gpu/product/parts.h"
 
 namespace millrace::gpu {
@@ -14,6 +16,7 @@ public:
           pieces_(pieces),
           form_(form),
           streams_(pieces[0].streams()),
+          groups_(form.groups / work.folds()),
           quantized_(form.form == Form::Bytes) {
         const int most = tunable("dot_tokens", quantized_ ? 16 : 8);
         const int wanted = work.kind == Work::Kind::Chosen    ? 1
@@ -24,7 +27,7 @@ public:
     }
 
     DotPlan plan(bool may_stage) const {
-        std::optional<DotPlan> plan = tokens_ <= tunable("dot_even", 4) ? one_wave() : std::nullopt;
+        std::optional<DotPlan> plan = tokens_ <= tunable("dot_even", 16) ? one_wave() : std::nullopt;
         if (!plan) plan = many_waves();
         DotPlan whole = *plan;
         whole.reading = Reading::Whole;
@@ -59,7 +62,7 @@ private:
 
     /// As many groups at a time as there are registers for, as long as the slices get nearly equal shares.
     int batch_for(int slices, int lines) const {
-        const int groups = form_.groups;
+        const int groups = groups_;
         const auto cost = [&](int batch) { return round_up(groups, slices * batch); };
         int batch = quantized_ ? std::max(1, (tokens_ == 1   ? tunable("dot_batch", 4)
                                               : tokens_ <= 4 ? tunable("dot_batch4", 2)
@@ -73,28 +76,48 @@ private:
     /// One full workgroup on each compute unit, with equal shares of the rows: all start at once and end together,
     /// and each unit stages the activations once.
     std::optional<DotPlan> one_wave() const {
-        const int resident = quantized_ ? tunable("dot_resident", 1024) : 512;
-        const int threads = target_.threads(tunable("dot_threads", resident));
-        const int subgroup = std::max(8, target_.capabilities.subgroup);
-        DotPlan plan{.tokens = tokens_, .lanes = 8, .sets = 1, .reading = Reading::Direct};
-        while (workgroups(plan) > static_cast<int64_t>(target_.compute_units()) * std::max(1, resident / threads)) {
+        const int resident = tokens_ > 4  ? tunable("dot_resident16", 512)
+                             : quantized_ ? tunable("dot_resident", 1024)
+                                          : 512;
+        const int threads = target_.threads(std::min(resident, tunable("dot_threads", 1024)));
+        const int sets = tokens_ > 4 ? std::max(1, tunable("dot_lines", 1) / streams_) : 1;
+        DotPlan plan{.tokens = tokens_, .lanes = 8, .sets = sets, .folds = work_.folds(), .reading = Reading::Direct};
+        while (workgroups(plan) > static_cast<int64_t>(target_.compute_units()) * (resident / threads)) {
             plan.lanes += 8;
             if (plan.lanes > threads / 2) return std::nullopt;
         }
-        const int step = subgroup / std::min(subgroup, plan.lanes & -plan.lanes);
+        return sliced(plan, threads) ? std::optional(plan) : std::nullopt;
+    }
+
+    /// Gives the plan the fewest slices that take as few turns as `threads` allow, in whole subgroups.
+    bool sliced(DotPlan& plan, int threads) const {
+        const int width = plan.lanes * plan.folds;
+        const int subgroup = std::max(8, target_.capabilities.subgroup);
+        const int step = subgroup / std::gcd(subgroup, width);
         const int most =
-            std::min({threads / plan.lanes, tunable("dot_slices", 64), round_up(form_.groups, step)}) / step * step;
-        if (most == 0) return std::nullopt;
-        // The fewest slices that take no more turns than the most would.
-        plan.slices = round_up(divide_up(form_.groups, divide_up(form_.groups, most)), step);
-        if (power_below(most) * 4 >= most * 3 && form_.groups % power_below(most) == 0)
-            plan.slices = std::max(step, power_below(most));
-        plan.batch = batch_for(plan.slices, streams_);
-        return plan;
+            std::min({threads / width, tunable("dot_slices", 64) / plan.folds, round_up(groups_, step)}) / step * step;
+        if (most == 0) return false;
+        const bool even = power_below(most) * 4 >= most * 3 && groups_ % power_below(most) == 0;
+        const int slices = even ? power_below(most) : round_up(divide_up(groups_, divide_up(groups_, most)), step);
+        plan.slices = slices * plan.folds;
+        plan.batch = batch_for(slices, plan.sets * streams_);
+        return true;
     }
 
     DotPlan many_waves() const {
-        DotPlan plan{.tokens = tokens_, .lanes = tile_rows, .sets = 1, .reading = Reading::Direct};
+        DotPlan plan{
+            .tokens = tokens_, .lanes = tile_rows, .sets = 1, .folds = work_.folds(), .reading = Reading::Direct};
+        if (plan.folds > 1) {
+            if (!sliced(plan, target_.threads(256)))
+                plan = {.tokens = 1,
+                        .lanes = 64,
+                        .sets = 1,
+                        .slices = plan.folds,
+                        .batch = 1,
+                        .folds = plan.folds,
+                        .reading = Reading::Direct};
+            return plan;
+        }
         const int units = target_.compute_units();
         // With many tokens, loading activations is the cost, and each load should serve several rows.
         const int lines = tokens_ < 8               ? 1
@@ -122,6 +145,7 @@ private:
     std::span<const Piece> pieces_;
     const Staged& form_;
     int streams_;
+    int groups_;  ///< of a row of weights
     bool quantized_;
     int tokens_;
     int lots_;

@@ -31,8 +31,9 @@ public:
           tile_(tile),
           streams_(parts[0].streams()),
           lines_(plan_.sets * streams_),
-          batches_(common.form.groups / plan_.batch),
-          slice_(k.let("slice", k.thread() / plan_.lanes)),
+          batches_(parts[0].layout().groups / plan_.batch),
+          slices_(plan_.slices / plan_.folds),
+          slice_(k.let("slice", plan_.folds == 1 ? k.thread() / plan_.lanes : k.thread() / plan_.lanes % slices_)),
           window_(common.form.form, plan_.slices * plan_.batch) {
         size_t words = 0;
         for (const Part& part : parts)
@@ -130,15 +131,16 @@ private:
 
     /// Threads drift apart, so while one computes the others keep memory busy.
     void add_in_place(size_t part, DotSums& sums, const Activations& x) {
-        if (batches_ <= plan_.slices) {
-            return when_below(k_, slice_, batches_, plan_.slices, [&] { sums.add(fetched(), slice_, x, slice_); });
+        const U32 fold = plan_.folds == 1 ? U32(0) : k_.thread() / (plan_.lanes * slices_) * batches_;
+        if (batches_ <= slices_) {
+            return when_below(k_, slice_, batches_, slices_, [&] { sums.add(fetched(), slice_, x, fold + slice_); });
         }
-        k_.long_loop("batch", slice_, batches_, plan_.slices, [&](U32 batch) {
+        k_.long_loop("batch", slice_, batches_, slices_, [&](U32 batch) {
             const auto words = fetched();
             const bool ahead = tunable("dot_ahead", 0) != 0;
-            if (!ahead) sums.add(words, batch, x, batch);
-            k_.when(batch + plan_.slices < batches_, [&] { fetch(part, batch + plan_.slices); });
-            if (ahead) sums.add(words, batch, x, batch);
+            if (!ahead) sums.add(words, batch, x, fold + batch);
+            k_.when(batch + slices_ < batches_, [&] { fetch(part, batch + slices_); });
+            if (ahead) sums.add(words, batch, x, fold + batch);
         });
     }
 
@@ -204,8 +206,10 @@ private:
                 const std::vector<Var<F32>>& terms) {
         const Part& own = parts_[part];
         if (first > 0) k_.barrier();
-        for (int i = 0; i < count * streams_; ++i)
-            partial.store(k_.thread() + i * k_.threads(), sums[first * streams_ + i]);
+        for (int i = 0; i < count * streams_; ++i) {
+            const F32 sum = sums[first * streams_ + i];
+            partial.store(k_.thread() + i * k_.threads(), block_.share ? sum * *block_.share : sum);
+        }
         k_.barrier();
         k_.spread(count * plan_.lanes, [&](U32 i) {
             const U32 item = count == 1 ? U32(0) : i / plan_.lanes;
@@ -238,6 +242,7 @@ private:
     int streams_;
     int lines_;  ///< rows that a thread takes, over all streams
     int batches_;
+    int slices_;  ///< of a matrix
     U32 slice_;
     Staged window_;
     std::vector<Decoder> decoders_;
@@ -252,7 +257,7 @@ Launch dot_product(const DotPlan& plan, const Work& work, std::span<const Piece>
     std::string name = work.kind == Work::Kind::Dense ? "dots" : "expert_dots";
     for (const Piece& piece : pieces) name += '_' + describe(piece);
     Draft draft(plan.tokens > 1 ? cat(name, "_by_", plan.tokens) : name);
-    draft.fix(plan.lanes, plan.sets, plan.slices, plan.batch, static_cast<int>(plan.reading));
+    draft.fix(plan.lanes, plan.sets, plan.slices, plan.batch, plan.folds, static_cast<int>(plan.reading));
     const Common common{plan, form, staged ? std::nullopt : std::optional(Stager(draft, x, form)),
                         draft.read("staged", staged)};
     const Lots lots(draft, work, pieces[0], plan.tokens);

@@ -3,6 +3,38 @@
 
 namespace millrace::gpu {
 
+namespace {
+
+/// Numbers the floats in their order, with NaN first.
+U32 standing(F32 logit) {
+    const U32 bits = bits_of(logit);
+    const U32 size = bits & 0x7fffffffU;
+    return select(size > 0x7f800000U, 0, select(as_signed(bits) < 0, 0x80000000U - size, 0x80000000U + size));
+}
+
+}  // namespace
+
+int ranking_lanes(const Kernel& k, int experts) {
+    return std::clamp(power_below(std::min(k.threads() / experts, divide_up(experts, 4))), 1,
+                      std::max(1, k.capabilities().subgroup));
+}
+
+F32 rank_among(Kernel& k, const Row& logits, int experts, U32 expert, int lanes) {
+    const int quads = round_up(divide_up(experts, 4), lanes);
+    const U32 own = standing(logits.load(expert));
+    Var<F32> before("before", 0.0F);
+    k.loop("first", 0, quads, lanes, [&](U32 first) {
+        const U32 quad = first + k.thread() % lanes;
+        const Four others = logits.load4(quad, quads);
+        for (int i = 0; i < 4; ++i) {
+            const U32 other = quad * 4 + i;
+            const Bool ahead = standing(others[i]) + select(other < expert, U32(1), 0) > own;
+            before += select(4 * quads == experts ? ahead : ahead && other < experts, F32(1.0F), 0.0F);
+        }
+    });
+    return k.lane_sum(before, lanes);
+}
+
 void route(Target& target, const graph::Node& node) {
     const graph::Route op = *node.as<graph::Route>();
     Draft draft("route");
@@ -11,30 +43,20 @@ void route(Target& target, const graph::Node& node) {
     const View shares = draft.write("shares", node.outputs[1]);
     draft.fix(key_of(op));
     const int experts = logits.columns;
-    const int quads = divide_up(experts, 4);
-    const int threads = target.threads(std::clamp(power_above(experts), 64, 512));
-    target.launches.push_back(draft.finish(node.inputs[0].rows, threads, [=](Kernel& k) {
+    const int rows = node.inputs[0].rows;
+    const int threads = target.threads(std::clamp(power_above(experts) * (rows > 32 ? 1 : 8), 64, 1024));
+    target.launches.push_back(draft.finish(rows, threads, [=](Kernel& k) {
         const U32 row = k.group_id();
-        const Words scores = k.shared("scores", 4 * quads);
         const Words sorted = k.shared("sorted", experts);
-        // NaN ranks last, so that the ranks are a permutation whatever the logits hold.
-        k.spread(4 * quads, [&](U32 expert) {
-            const F32 logit = logits[row].load(min(expert, experts - 1));
-            const Bool usable = expert < experts && (bits_of(logit) & 0x7fffffffU) <= 0x7f800000U;
-            scores.store(expert, select(usable, max(logit, -3e38F), -3e38F));
-        });
-        k.barrier();
-        k.spread(experts, [&](U32 expert) {
-            const F32 own = scores.load_float(expert);
-            Var<U32> rank("rank", 0);
-            k.loop("quad", 0, quads, 1, [&](U32 quad) {
-                const Four others = floats_of(scores.load_quad(quad));
-                for (int i = 0; i < 4; ++i) {
-                    rank += select(others[i] > own || (others[i] == own && quad * 4 + i < expert), U32(1), 0);
-                }
+        const int lanes = ranking_lanes(k, experts);
+        k.loop("first", 0, experts, threads / lanes, [&](U32 first) {
+            const U32 expert = min(first + k.thread() / lanes, experts - 1);
+            const U32 rank = bits_of(rank_among(k, logits[row], experts, expert, lanes) + 0x1p23F) & 0xffffU;
+            k.when(k.thread() % lanes == 0 && first + k.thread() / lanes < experts, [&] {
+                const F32 logit = logits[row].load(expert);
+                sorted.store(rank, select(standing(logit) == 0, -3e38F, max(logit, -3e38F)));
+                k.when(rank < op.used, [&] { ids.words().store(row * ids.stride + rank, expert); });
             });
-            sorted.store(rank, own);
-            k.when(rank < op.used, [&] { ids.words().store(row * ids.stride + rank, expert); });
         });
         k.barrier();
         k.spread(op.used, [&](U32 rank) {

@@ -251,15 +251,18 @@ std::optional<MatrixPlan> plan_matrices(const Target& target, const Work& work, 
         plans.push_back(
             {c / 1000000 * 16, c / 100000 % 10 * 32, c / 10000 % 10, c / 1000 % 10, c / 100 % 10, c / 10 % 10, c % 10});
     }
-    const int64_t large =
-        static_cast<int64_t>(divide_up(tokens, 128)) * divide_up(piece.rows() * piece.streams(), 128) * work.experts;
-    if (tokens > 64 && large * 10 >= target.compute_units() * 7) {
-        plans.push_back({128, 128, 2, 1, 2, 2, 1});
-        plans.push_back({128, 128, 2, 1, 2, 4, 1});
-        plans.push_back({128, 128, 1, 2, 2, 4, 1});
-    }
+    // Several small workgroups on a unit hide each other's barriers. With too few tiles for that, a tile's depth is
+    // shared among more subgroups.
+    const int64_t tiles =
+        static_cast<int64_t>(divide_up(tokens, 64)) * divide_up(piece.rows() * piece.streams(), 128) * work.experts;
+    const int units = target.compute_units();
+    if (tokens > 24 && tiles >= 3 * units) plans.push_back({64, 128, 2, 1, 1, 4, 1});
+    if (tokens > 24 && 2 * tiles >= 3 * units) plans.push_back({64, 128, 2, 1, 1, 2, 2});
+    if (tokens > 32) plans.push_back({64, 64, 4, 1, 2, 2, 2});
     if (tokens > 32) plans.push_back({64, 64, 2, 2, 2, 2, 1});
     if (tokens > 32) plans.push_back({64, 64, 1, 2, 2, 2, 1});
+    if (tiles >= 3 * units) plans.push_back({32, 128, 2, 1, 1, 4, 1});
+    plans.push_back({32, 32, 8, 1, 1, 1, 8});
     plans.push_back({32, 64, 2, 2, 1, 2, 2});
     plans.push_back({32, 32, 1, 2, 2, 2, 1});
     const auto chosen =

@@ -20,13 +20,20 @@ U32 Block::output_row(U32 index) const {
 }
 
 Lots::Lots(Draft& draft, const Work& work, const Piece& piece, int tokens)
-    : kind_(work.kind), tokens_(tokens), repeats_(work.repeats), count_(divide_up(work.rows, tokens)) {
+    : kind_(work.kind),
+      used_(work.used),
+      routes_(work.routes),
+      tokens_(tokens),
+      repeats_(work.repeats),
+      count_(divide_up(work.rows, tokens)) {
     if (kind_ != Work::Kind::Dense) {
         const graph::Resident::Piece& held = piece.weight().resident()->pieces[piece.index];
         matrices_ = held.rows / piece.rows();
+        partial_ = matrices_ < work.experts;
         first_expert_ = draft.argument(held.first_row / piece.rows());
         if (kind_ == Work::Kind::Chosen) {
-            table_ = draft.read("ids", work.table);
+            table_ = draft.read(routes_ ? "logits" : "ids", work.table);
+            shares_ = draft.read("shares", work.shares);
         } else {
             table_.operand = draft.bind("groups", {.tensor = work.table});
             count_ = matrices_;
@@ -34,19 +41,39 @@ Lots::Lots(Draft& draft, const Work& work, const Piece& piece, int tokens)
     }
     lots_ = draft.argument(count_);
     rows_ = draft.argument(work.rows);
-    draft.fix(static_cast<int>(kind_), tokens, repeats_, matrices_, count_ == 1);
+    draft.fix(static_cast<int>(kind_), tokens, repeats_, used_, matrices_, partial_, count_ == 1);
 }
 
 U32 Lots::tile(const Kernel& k) const { return count_ == 1 ? k.group_id() : k.group_id() / lots_.in(k); }
+
+U32 Lots::routed(Kernel& k, U32 lot) const {
+    const Words found = k.shared("routed", 1);
+    const int experts = table_.columns;
+    const int lanes = ranking_lanes(k, experts);
+    k.loop("first", 0, experts, k.threads() / lanes, [&](U32 first) {
+        const U32 expert = first + k.thread() / lanes;
+        const F32 rank = rank_among(k, table_[lot / used_], experts, min(expert, experts - 1), lanes);
+        k.when(rank == to_float(lot % used_) && expert < experts && k.thread() % lanes == 0,
+               [&] { found.store(0, expert); });
+    });
+    k.barrier();
+    return found.load(0);
+}
 
 void Lots::each_block(Kernel& k, const std::function<void(const Block&)>& body) const {
     const U32 lot = k.let("lot", count_ == 1 ? U32(0) : k.group_id() % lots_.in(k));
     if (kind_ == Work::Kind::Dense) {
         body({0, 0, lot * tokens_, tokens_ == 1 ? U32(1) : rows_.in(k)-lot * tokens_, std::nullopt, 1});
+    } else if (shares_) {
+        const U32 fold = k.thread() / (k.threads() / used_);
+        const U32 expert = k.let("expert", table_.word(lot, fold));
+        Block block(expert, expert, lot, 1, std::nullopt, 1);
+        block.share.emplace(shares_[lot].load(fold));
+        body(block);
     } else if (kind_ == Work::Kind::Chosen) {
-        const U32 expert = k.let("expert", table_.word(lot / table_.columns, lot % table_.columns));
-        const U32 matrix = k.uniform(expert - first_expert_.in(k));
-        k.leave_if(matrix >= matrices_);
+        const U32 expert = k.let("expert", routes_ ? routed(k, lot) : table_.word(lot / used_, lot % used_));
+        const U32 matrix = expert - first_expert_.in(k);
+        if (partial_) k.leave_if(k.uniform(matrix) >= matrices_);
         body({expert, matrix, lot, 1, std::nullopt, repeats_});
     } else {
         const U32 expert = k.let("expert", lot + first_expert_.in(k));
@@ -67,7 +94,8 @@ std::string describe(const Piece& piece) {
 void count_costs(Draft& draft, const Work& work, const Piece& piece) {
     const double weights = 1.0 * piece.streams() * piece.rows() * piece.weight().columns;
     const TypeInfo& type = info(piece.weight().type);
-    draft.costs(weights * type.bytes / type.block * std::min(work.rows, work.experts), 2 * weights * work.rows);
+    draft.costs(weights * type.bytes / type.block * std::min(work.rows * work.folds(), work.experts),
+                2 * weights * work.rows * work.folds());
 }
 
 }  // namespace millrace::gpu

@@ -42,7 +42,17 @@ struct Work {
     int repeats = 1;  ///< rows of output for each of input
     Tensor table;
     int experts = 1;
+    int used = 1;         ///< experts for each token
+    bool routes = false;  ///< of Chosen: the table is not ids, but the logits to rank
+    Tensor shares;        ///< of Chosen: a row of output sums all of a token's experts, whose inputs lie side by side
+
+    int folds() const { return shares ? used : 1; }
 };
+
+/// How many logits rank before that of `expert`: the larger, and the equal with a lower id. NaN ranks last.
+/// A run of `lanes` threads shares the counting.
+F32 rank_among(Kernel& k, const Row& logits, int experts, U32 expert, int lanes);
+int ranking_lanes(const Kernel& k, int experts);
 
 /// Up to a tile's worth of output rows that share a matrix.
 class Block {
@@ -56,7 +66,8 @@ public:
     U32 input_row(U32 index) const { return output_row(index) / repeats_; }
 
     const U32 expert;
-    const U32 matrix;  ///< its number within the piece
+    const U32 matrix;          ///< its number within the piece
+    std::optional<F32> share;  ///< of this thread's expert, where they are summed
 
 private:
     U32 first_;
@@ -74,15 +85,22 @@ public:
     /// Lots that share weights are neighbours, so that they find them in the cache.
     U32 tile(const Kernel& k) const;
     /// Runs `body` for each block of this workgroup's lot, with a barrier between them.
+    /// Where experts are summed, they take equal parts of the workgroup's threads.
     void each_block(Kernel& k, const std::function<void(const Block&)>& body) const;
 
 private:
+    U32 routed(Kernel& k, U32 lot) const;
+
     Work::Kind kind_;
+    int used_;
+    bool routes_;
     int tokens_;
     int repeats_;
     int count_;
     int matrices_ = 1;
+    bool partial_ = false;  ///< other pieces hold other experts
     View table_;
+    View shares_;
     Argument lots_;
     Argument rows_;
     Argument first_expert_;
@@ -94,11 +112,12 @@ void count_costs(Draft& draft, const Work& work, const Piece& piece);
 
 /// Dot products in each thread. It takes a few rows at memory's speed, and is the portable schedule for many.
 struct DotPlan {
-    int tokens;  ///< at a time
-    int lanes;   ///< adjacent rows of weights that adjacent threads take, a multiple of 8
-    int sets;    ///< such runs of rows in a workgroup; a thread takes a row of each
-    int slices;  ///< threads that share a row
-    int batch;   ///< groups fetched at a time
+    int tokens;     ///< at a time
+    int lanes;      ///< adjacent rows of weights that adjacent threads take, a multiple of 8
+    int sets;       ///< such runs of rows in a workgroup; a thread takes a row of each
+    int slices;     ///< threads that share a row
+    int batch;      ///< groups fetched at a time
+    int folds = 1;  ///< experts that share out the slices
     /// Whole: each workgroup stages the rows itself. Otherwise they come from a launch of their own, and are read
     /// where they lie or pass through a window in workgroup memory.
     enum class Reading { Whole, Direct, Window } reading;

@@ -25,18 +25,30 @@ std::vector<Piece> pieces_of(const Product& product) {
     return pieces;
 }
 
-Work work_of(Target& target, const Multiplicand& x, const Product& product, const Tensor& ids) {
+/// Grouping costs a stage, and pays once experts are chosen more than once.
+bool is_grouped(const Tensor& weights, const Tensor& ids) {
+    const int experts = weights.resident()->matrices;
+    return experts > 1 && ids.rows * ids.columns > 2 * experts;
+}
+
+Work work_of(Target& target, const Multiplicand& x, const Product& product, const Experts& chosen) {
     const int rows = product.output.tensor.rows;
-    const int experts = product.weights[0].resident()->matrices;
-    if (!ids) return {.rows = rows};
-    if (experts == 1) return {.kind = Work::Kind::Chosen, .rows = rows, .repeats = rows / x.input.rows, .table = ids};
-    // Grouping costs a stage, and pays once experts are chosen more than once.
-    const bool grouped = rows > 2 * experts;
-    return {.kind = grouped ? Work::Kind::Grouped : Work::Kind::Chosen,
-            .rows = rows,
-            .repeats = rows / x.input.rows,
-            .table = grouped ? group_by_expert(target, ids, experts) : ids,
-            .experts = experts};
+    if (!chosen.ids) return {.rows = rows};
+    Work work{.kind = Work::Kind::Chosen,
+              .rows = rows,
+              .repeats = rows / x.input.rows,
+              .table = chosen.ids,
+              .experts = product.weights[0].resident()->matrices,
+              .used = chosen.ids.columns,
+              .shares = chosen.shares};
+    if (is_grouped(product.weights[0], chosen.ids)) {
+        work.kind = Work::Kind::Grouped;
+        work.table = group_by_expert(target, chosen.ids, work.experts);
+    } else if (chosen.logits && rows <= 16 && tunable("routes", 1)) {
+        work.routes = true;
+        work.table = chosen.logits;
+    }
+    return work;
 }
 
 int operands_of(const Formula& formula) {
@@ -80,7 +92,7 @@ private:
 
     /// One dispatch takes as many pieces as it can bind: not every API overlaps independent dispatches.
     void launch_dots(const Staged& form, std::span<const Piece> pieces) {
-        const int table = work_.table ? 1 : 0;
+        const int table = (work_.table ? 1 : 0) + (work_.shares ? 1 : 0);
         const int inputs = operands_of(x_.input.formula) + (x_.norm_weight ? 1 : 0);
         while (!pieces.empty()) {
             size_t count = 1;
@@ -108,7 +120,12 @@ private:
 
 }  // namespace
 
-void multiply(Target& target, const Multiplicand& x, const std::vector<Product>& products, const Tensor& experts) {
+bool can_combine(const Tensor& weights, const Tensor& x, const Tensor& ids) {
+    return !is_grouped(weights, ids) && weights.resident()->pieces.size() == 1 && x.rows == ids.rows * ids.columns &&
+           x.contiguous() && x.columns % (2 * group_size) == 0 && ids.columns <= 8 && tunable("combines", 1);
+}
+
+void multiply(Target& target, const Multiplicand& x, const std::vector<Product>& products, const Experts& experts) {
     const Work work = work_of(target, x, products[0], experts);
     std::vector<Piece> pieces;
     for (const Product& product : products) pieces.append_range(pieces_of(product));
