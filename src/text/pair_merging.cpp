@@ -165,6 +165,8 @@ public:
     }
 
     void encode(std::string_view text, std::vector<Token>& tokens) const override {
+        std::string normalised;
+        if (rule_.composes) text = normalised = composed(text);
         Scratch scratch = scratch_for(text);
         pre_tokenizer_.split(text, [&](std::string_view word) { encode_words(word, scratch, tokens); });
     }

@@ -14,6 +14,7 @@ struct PreTokenizerRule {
     std::vector<std::string> patterns;  ///< Each cuts the pieces of the one before into matches and gaps.
     bool takes_whole_words = false;     ///< A word that is a token is not merged.
     bool adds_bos = false;              ///< Unless the file says otherwise.
+    bool composes = false;              ///< Text is brought to NFC first.
     bool groups_thousands = false;      ///< The first pattern's matches are cut into threes from the right.
     bool meta_space = false;            ///< Tokens are spelled as SentencePiece spells them.
 };

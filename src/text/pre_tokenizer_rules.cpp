@@ -68,8 +68,9 @@ const std::vector<PreTokenizerRule>& pre_tokenizer_rules() {
     static const std::vector<PreTokenizerRule> rules{
         {"default", {R"([\p{P}$+<=>^~|]+)", gpt2, digits, "[0-9]{3}"}},
         {"gpt-2 phi-2 jina-es jina-de gigachat jina-v1-en jina-v2-es jina-v2-de jina-v2-code roberta-bpe a.x-4.0 "
-         "mellum modern-bert exaone4 mpt olmo jais trillion granite-docling",
+         "mellum modern-bert exaone4 jais trillion granite-docling",
          {gpt2}},
+        {.names = "mpt olmo", .patterns = {gpt2}, .composes = true},
         {"starcoder refact command-r smollm codeshell exaone minerva-7b mellum2", {digit, gpt2}},
         {"falcon", {R"([\p{P}$+<=>^~|`]+)", gpt2, "[0-9]{3}"}},
         {.names = "llama3 llama-v3 llama-bpe falcon3 falcon-h1 pixtral midm-2.0 lfm2 jina-v5-nano",
@@ -77,9 +78,8 @@ const std::vector<PreTokenizerRule>& pre_tokenizer_rules() {
          .takes_whole_words = true,
          .adds_bos = true},
         {"dbrx smaug-bpe glm4 chatglm-bpe", {gpt4(three_digits)}},
-        {"qwen2 deepseek-r1-qwen kormo f2llmv2 megrez stablelm2 hunyuan solar-open grok-2 "
-         "bailingmoe bailingmoe2 llada-moe",
-         {gpt4(digit)}},
+        {.names = "qwen2 deepseek-r1-qwen", .patterns = {gpt4(digit)}, .composes = true},
+        {"kormo f2llmv2 megrez stablelm2 hunyuan solar-open grok-2 bailingmoe bailingmoe2 llada-moe", {gpt4(digit)}},
         {"qwen35", {gpt4(digit, R"([\p{L}\p{M}]+)", R"( ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*)")}},
         {"seed-coder", {gpt4(digit, R"(\p{L}+)", R"( ?[^\s\p{L}\p{N}]+)")}},
         {"laguna", {lines, gpt4(digit)}},

@@ -29,6 +29,8 @@ Family family_of(const Metadata& metadata) {
     if (model == "llama") return {sentence_piece};
     if (model == "bert") return {word_piece};
     if (model == "gemma4") return {byte_pairs, &find_pre_tokenizer_rule(model)};
+    require(model != "none" && model != "no_vocab",
+            "the model has no tokenizer; convert it from a folder that has its tokenizer.json");
     require(model == "gpt2", "the tokenizer '", printable(model),
             "' (tokenizer.ggml.model) is not supported; gpt2, llama, gemma4 and bert are");
     const std::string_view name = metadata.text("tokenizer.ggml.pre", "");
@@ -46,11 +48,16 @@ struct Tokenizer::Parts {
             case Family::Method::word_piece: read_word_piece(metadata); break;
         }
         read_end_tokens(metadata);
-        constexpr std::string_view suppressed_key = "tokenizer.ggml.suppress_tokens";
-        if (!metadata.has(suppressed_key)) return;
-        for (const int64_t token : metadata.integers(suppressed_key)) {
-            if (token >= 0 && token < vocabulary.size()) suppressed.push_back(static_cast<Token>(token));
+        suppressed = listed(metadata, "tokenizer.ggml.suppress_tokens");
+    }
+
+    std::vector<Token> listed(const Metadata& metadata, std::string_view key) const {
+        std::vector<Token> tokens;
+        if (!metadata.has(key)) return tokens;
+        for (const int64_t token : metadata.integers(key)) {
+            if (token >= 0 && token < vocabulary.size()) tokens.push_back(static_cast<Token>(token));
         }
+        return tokens;
     }
 
     Token special(const Metadata& metadata, std::string_view name, Token fallback = no_token) const {
@@ -87,6 +94,7 @@ struct Tokenizer::Parts {
     /// Many files name only one of the tokens that end a turn, so the rest are known by their spelling.
     void read_end_tokens(const Metadata& metadata) {
         ends = {eos, special(metadata, "eot"), special(metadata, "eom")};
+        ends.append_range(listed(metadata, "tokenizer.ggml.eos_token_ids"));
         for (const std::string_view spelling :
              {"<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|endoftext|>", "<|end_of_text|>", "<end_of_turn>", "<turn|>",
               "<|tool_response>", "<eos>", "<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<｜end▁of▁sentence｜>",

@@ -25,4 +25,7 @@ std::string valid_utf8(std::string_view bytes);
 /// How many bytes at the end begin a character and do not finish it.
 size_t unfinished_bytes(std::string_view bytes);
 
+/// Unicode's form NFC of valid text.
+std::string composed(std::string_view text);
+
 }  // namespace millrace

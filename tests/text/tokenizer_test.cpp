@@ -69,6 +69,14 @@ TEST(Tokenizer, TextComesBackAndHoldsNoControlToken) {
     }
 }
 
+TEST(Tokenizer, ComposesWhereTheModelsOwnDoes) {
+    Metadata metadata = tiny_vocabulary();
+    metadata.set_text("tokenizer.ggml.pre", "qwen2");
+    const Tokenizer tokenizer(metadata);
+    EXPECT_EQ(tokenizer.decode(tokenizer.encode("e\u0301 x")), "\u00E9 x");
+    EXPECT_LT(seconds_for([&] { tokenizer.encode(repeated("\u0301\u0323", 200'000)); }), 3);
+}
+
 TEST(Tokenizer, ThereIsOneBos) {
     Metadata metadata = tiny_vocabulary();
     EXPECT_EQ(Tokenizer(metadata).encode(""), Tokens{1});
