@@ -26,6 +26,9 @@ public:
     /// -b
     int batch() const { return batch_; }
 
+    /// The model as the user named it.
+    const std::string& given_name() const { return model_; }
+
     /// When the work is done: prints the profile and writes the trace, if they were asked for.
     void report(engine::Runner& runner) const;
 

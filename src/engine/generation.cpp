@@ -113,7 +113,8 @@ private:
             next.finish = Finish::Stop;
         } else if (is_last) {
             next.text += stops_.finish();
-            next.finish = ends ? Finish::End : limit_ == request_.max_tokens ? Finish::Length : Finish::Context;
+            const bool is_whole = ends && !(constraint_ && constraint_->was_hurried());
+            next.finish = is_whole ? Finish::End : limit_ == request_.max_tokens ? Finish::Length : Finish::Context;
         }
     }
 

@@ -25,9 +25,7 @@ class Generation(jinja2.ext.Extension):
 
     def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
         next(parser.stream)
-        return jinja2.nodes.Scope(
-            parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        )
+        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
 def refuse(message: str) -> NoReturn:
@@ -46,9 +44,7 @@ def compiled(source: str) -> jinja2.Template:
         extensions=[Generation, jinja2.ext.loopcontrols],
     )
     environment.filters["tojson"] = to_json
-    environment.globals.update(
-        raise_exception=refuse, strftime_now=lambda form: datetime.now().strftime(form)
-    )
+    environment.globals.update(raise_exception=refuse, strftime_now=lambda form: datetime.now().strftime(form))
     return environment.from_string(source)
 
 
@@ -61,9 +57,7 @@ def reference(source: str, variables: Variables) -> str | None:
 
 def compare(jobs: list[tuple[str, Variables]]) -> int:
     """Each job gives jinja2's text, or fails where jinja2 does. Returns how many gave text."""
-    request = json.dumps(
-        [{"template": source, "variables": variables} for source, variables in jobs]
-    )
+    request = json.dumps([{"template": source, "variables": variables} for source, variables in jobs])
     run = subprocess.run(
         [ROOT / "build/bin/render_templates"],
         input=request.encode(),
@@ -91,11 +85,7 @@ def test_the_language() -> None:
         "people": people,
     }
     lines = (HERE / "template_snippets.txt").read_text(encoding="utf-8").splitlines()
-    sources = [
-        line.replace("⏎", ending).replace("⇥", "\t")
-        for line in lines
-        for ending in ("\n", "\r\n")
-    ]
+    sources = [line.replace("⏎", ending).replace("⇥", "\t") for line in lines for ending in ("\n", "\r\n")]
     assert compare([(source, variables) for source in sources]) > 80
 
 

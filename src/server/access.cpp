@@ -1,0 +1,78 @@
+#include "server/access.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "formats/metadata.h"
+
+namespace millrace::server {
+namespace {
+
+std::string lowered(std::string_view text) {
+    std::string result(text);
+    for (char& byte : result) byte = byte >= 'A' && byte <= 'Z' ? static_cast<char>(byte | 32) : byte;
+    return result;
+}
+
+/// An address, which no one can point elsewhere as they can a name.
+bool is_address(std::string_view host) {
+    return !host.empty() &&
+           host.find_first_not_of(host.contains(':') ? "0123456789abcdef:." : "0123456789.") == host.npos;
+}
+
+bool is_loopback(std::string_view host) {
+    return host == "localhost" || host == "::1" ||
+           (host.starts_with("127.") && !host.contains(':') && is_address(host));
+}
+
+std::string_view without_port(std::string_view host) {
+    return host.starts_with('[') ? host.substr(1, host.find(']') - 1) : host.substr(0, host.find(':'));
+}
+
+bool is_among(std::string_view value, const std::vector<std::string>& allowed) {
+    return std::ranges::any_of(allowed,
+                               [&](const std::string& entry) { return entry == "*" || lowered(entry) == value; });
+}
+
+/// In a time that does not tell how much of the key was right.
+bool is_key(std::string_view given, std::string_view key) {
+    size_t difference = given.size() ^ key.size();
+    for (size_t index = 0; index < given.size(); ++index)
+        difference |= static_cast<uint8_t>(given[index] ^ key[index % key.size()]);
+    return difference == 0;
+}
+
+}  // namespace
+
+void Access::check() const {
+    require<UsageError>(!std::ranges::contains(api_keys, ""), "an API key is empty");
+    require<UsageError>(is_loopback(lowered(host)) || !api_keys.empty() || without_key, "anyone who can reach '",
+                        printable(host),
+                        "' could use the server; set --api-key or MILLRACE_API_KEY, or say --no-api-key");
+}
+
+std::optional<Response> Access::refuse_host(std::string_view header) const {
+    const std::string name = lowered(without_port(header));
+    if (is_loopback(name) || name == lowered(host) || is_among(name, hosts)) return std::nullopt;
+    // A page that has pointed its own name at this server still lacks the key.
+    if (!is_loopback(lowered(host)) && (is_address(name) || !api_keys.empty())) return std::nullopt;
+    return error_response(
+        403, cat("the Host '", printable(name), "' is not allowed; start the server with --allow-host to allow it"));
+}
+
+std::optional<Response> Access::refuse_origin(std::string_view header) const {
+    if (is_among(lowered(header), origins)) return std::nullopt;
+    return error_response(403, cat("the Origin '", printable(header),
+                                   "' is not allowed; start the server with --allow-origin to allow it"));
+}
+
+std::optional<Response> Access::refuse_key(std::string_view authorization) const {
+    constexpr std::string_view scheme = "bearer ";
+    const auto matches = [&](const std::string& key) { return is_key(authorization.substr(scheme.size()), key); };
+    if (api_keys.empty() || (lowered(authorization).starts_with(scheme) && std::ranges::any_of(api_keys, matches)))
+        return std::nullopt;
+    return error_response(401, "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'",
+                          "invalid_api_key");
+}
+
+}  // namespace millrace::server

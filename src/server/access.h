@@ -1,0 +1,29 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "server/response.h"
+
+namespace millrace::server {
+
+/// Who may call the server.
+struct Access {
+    std::string host = "127.0.0.1";  ///< The address that it listens on.
+    std::vector<std::string> api_keys;
+    std::vector<std::string> hosts;    ///< Further names under which clients reach it, or "*".
+    std::vector<std::string> origins;  ///< Web pages that may call it, or "*".
+    bool without_key = false;          ///< Lets it listen beyond this machine with no key.
+
+    /// A UsageError if the server would be open to the network by accident.
+    void check() const;
+
+    /// Each takes a header's value, and gives the refusal if there is one.
+    std::optional<Response> refuse_host(std::string_view header) const;
+    std::optional<Response> refuse_origin(std::string_view header) const;
+    std::optional<Response> refuse_key(std::string_view authorization) const;
+};
+
+}  // namespace millrace::server

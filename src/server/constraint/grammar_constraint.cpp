@@ -1,0 +1,79 @@
+#include "server/constraint/grammar_constraint.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/numbers.h"
+#include "server/constraint/token_trie.h"
+#include "text/tokenizer.h"
+
+namespace millrace::server {
+
+GrammarConstraint::GrammarConstraint(std::shared_ptr<const Grammar> grammar, int most_tokens)
+    : grammar_(std::move(grammar)), automaton_(*grammar_), state_(automaton_.start()), tokens_left_(most_tokens) {}
+
+GrammarConstraint::Mask GrammarConstraint::mask_within(int distance) {
+    const TokenTrie& trie = grammar_->trie();
+    Mask mask{std::vector<uint32_t>(divide_up(trie.tokenizer().size(), 32))};
+    const auto allow = [&](Token token, Automaton::State after) {
+        const int left = automaton_.distance(after);
+        if (left > distance) return;
+        mask.words[token / 32] |= 1U << (token % 32);
+        mask.nearest = std::min(mask.nearest, left);
+        mask.furthest = std::max(mask.furthest, left);
+    };
+    const std::span nodes = trie.nodes();
+    std::vector<Automaton::State> path(trie.longest() + 1, state_);
+    for (size_t index = 0; index < nodes.size();) {
+        const TokenTrie::Node& node = nodes[index];
+        const Automaton::State after = automaton_.next(path[node.depth], node.byte);
+        if (after == Automaton::dead) {
+            index = node.after;
+            continue;
+        }
+        if (node.token != no_token) allow(node.token, after);
+        path[node.depth + 1] = after;
+        ++index;
+    }
+    int letter = 256;
+    for (const Token token : grammar_->controls()) allow(token, automaton_.next(state_, letter++));
+    if (automaton_.distance(state_) == 0) {
+        for (const Token token : trie.tokenizer().end_tokens()) allow(token, state_);
+    }
+    return mask;
+}
+
+void GrammarConstraint::restrict(std::span<uint32_t> allowed) {
+    constexpr size_t most_states = 4096;
+    constexpr size_t most_masks = 128;
+    automaton_.renew();
+    if (automaton_.size() > most_states || masks_.size() > most_masks) {
+        state_ = automaton_.forget_all_but(state_);
+        masks_.clear();
+    }
+    if (!masks_.contains(state_)) masks_[state_] = mask_within(Grammar::impossible - 1);
+    const Mask* mask = &masks_[state_];
+    Mask hurried;
+    if (mask->furthest >= tokens_left_ && mask->nearest < tokens_left_) {
+        hurried = mask_within(tokens_left_ - 1);
+        mask = &hurried;
+        was_hurried_ = true;
+    }
+    for (size_t word = 0; word < allowed.size(); ++word)
+        allowed[word] &= word < mask->words.size() ? mask->words[word] : 0;
+}
+
+void GrammarConstraint::accept(Token token) {
+    const Tokenizer& tokenizer = grammar_->trie().tokenizer();
+    --tokens_left_;
+    if (tokenizer.ends_generation(token)) return;
+    const std::vector<Token>& controls = grammar_->controls();
+    if (const auto control = std::ranges::find(controls, token); control != controls.end()) {
+        state_ = automaton_.next(state_, 256 + static_cast<int>(control - controls.begin()));
+    } else {
+        for (const char byte : tokenizer.bytes(token)) state_ = automaton_.next(state_, static_cast<uint8_t>(byte));
+    }
+    require(state_ != Automaton::dead, "a token was sampled that the constraint forbids");
+}
+
+}  // namespace millrace::server

@@ -1,0 +1,222 @@
+#include "server/requests.h"
+
+#include <algorithm>
+#include <charconv>
+
+#include "server/chat_fields.h"
+#include "server/constraint/grammar_constraint.h"
+#include "text/tokenizer.h"
+
+namespace millrace::server {
+namespace {
+
+constexpr size_t most_replies = 1024;
+constexpr size_t most_embeddings = 16'384;
+
+/// Those from `model` on change nothing in a reply.
+constexpr std::string_view common_fields =
+    "max_tokens n temperature top_p top_k min_p seed stop frequency_penalty presence_penalty repeat_penalty "
+    "repeat_last_n logit_bias logprobs stream stream_options ignore_eos cache_prompt model user";
+constexpr std::string_view chat_fields =
+    "messages tools tool_choice parallel_tool_calls response_format max_completion_tokens top_logprobs "
+    "chat_template_kwargs reasoning_effort add_generation_prompt modalities store metadata service_tier "
+    "safety_identifier prompt_cache_key prompt_cache_retention";
+
+std::vector<std::pair<Token, float>> read_bias(const Field& bias, int vocabulary) {
+    std::vector<std::pair<Token, float>> entries;
+    if (!bias) return entries;
+    for (const auto& [key, value] : bias.members()) {
+        Token token = no_token;
+        const char* end = std::from_chars(key.data(), key.data() + key.size(), token).ptr;
+        if (end != key.data() + key.size() || token < 0 || token >= vocabulary)
+            bias.refuse("must have tokens from 0 to ", vocabulary - 1, " as its keys");
+        entries.emplace_back(token, Field(value, cat("logit_bias.", token)).real(-100, 100, 0));
+    }
+    return entries;
+}
+
+engine::Sampling read_sampling(const Field& body, int vocabulary) {
+    engine::Sampling sampling;
+    sampling.temperature = body["temperature"].real(0, 2, sampling.temperature);
+    sampling.top_p = body["top_p"].real(0, 1, sampling.top_p);
+    sampling.min_p = body["min_p"].real(0, 1, sampling.min_p);
+    sampling.top_k = std::max(body["top_k"].integer(-1, INT32_MAX, sampling.top_k), 0);
+    sampling.repeat_penalty = body["repeat_penalty"].real(0.01, 100, sampling.repeat_penalty);
+    sampling.repeat_window = body["repeat_last_n"].integer(-1, INT32_MAX, sampling.repeat_window);
+    sampling.frequency_penalty = body["frequency_penalty"].real(-2, 2, 0);
+    sampling.presence_penalty = body["presence_penalty"].real(-2, 2, 0);
+    sampling.logit_bias = read_bias(body["logit_bias"], vocabulary);
+    if (body["seed"]) {
+        const auto seed = static_cast<uint64_t>(body["seed"].integer(INT64_MIN, INT64_MAX));
+        sampling.seed = static_cast<uint32_t>(seed + (seed >> 32) * 0x9E3779B9);
+    }
+    return sampling;
+}
+
+std::vector<std::string> read_stops(const Field& stop) {
+    std::vector<std::string> stops;
+    if (!stop) return stops;
+    for (const Field& field : stop.json().array() ? stop.items(0, engine::max_stops) : std::vector{stop}) {
+        if (field.text().empty() || field.text().size() > engine::max_stop_bytes)
+            field.refuse("must have 1 to ", engine::max_stop_bytes, " bytes");
+        stops.push_back(field.text());
+    }
+    return stops;
+}
+
+}  // namespace
+
+struct RequestReader::Conversation {
+    MarkedText prompt;
+    ReplyForm form;
+};
+
+RequestReader::RequestReader(const Tokenizer& tokenizer, const ChatTemplate* chat_template, int context)
+    : tokenizer_(tokenizer), chat_template_(chat_template), context_(context) {
+    for (Token token = 0; token < tokenizer.size(); ++token)
+        longest_token_ = std::max(longest_token_, tokenizer.bytes(token).size());
+}
+
+const TokenTrie& RequestReader::trie() const {
+    std::call_once(trie_made_, [&] { trie_.emplace(tokenizer_); });
+    return *trie_;
+}
+
+void RequestReader::require_fit(const char* field, size_t tokens, std::string_view qualifier) const {
+    if (tokens < static_cast<size_t>(context_)) return;
+    throw FieldError(field,
+                     cat("makes a prompt of ", qualifier, tokens, " tokens, but the context holds ", context_,
+                         " with the reply; shorten it, or raise the context with -c"),
+                     "context_length_exceeded");
+}
+
+/// Refuses a large text that cannot fit, without the seconds that it takes to count its tokens.
+void RequestReader::require_chance(const char* field, size_t bytes) const {
+    constexpr size_t quickly_counted = 1 << 20;
+    if (bytes > quickly_counted) require_fit(field, bytes / longest_token_, "at least ");
+}
+
+std::vector<Token> RequestReader::tokens(const Field& list) const {
+    if (!list.json().array()) list.refuse("must be a list of tokens");
+    std::vector<Token> result;
+    for (const Json& item : *list.json().array()) {
+        const int64_t token = item.integer() ? *item.integer() : -1;
+        if (token < 0 || token >= tokenizer_.size()) list.refuse("must hold tokens from 0 to ", tokenizer_.size() - 1);
+        result.push_back(static_cast<Token>(token));
+    }
+    return result;
+}
+
+/// A text, a list of tokens, or a list of either.
+std::vector<std::vector<Token>> RequestReader::texts(const Field& field, size_t most, bool is_prompt) const {
+    const Json::Array* list = field.json().array();
+    const bool is_single = !list || (!list->empty() && list->front().integer());
+    std::vector<std::vector<Token>> result;
+    for (const Field& item : is_single ? std::vector{field} : field.items(1, most)) {
+        if (item.json().array()) {
+            result.push_back(tokens(item));
+        } else {
+            if (is_prompt) require_chance("prompt", item.text().size());
+            result.push_back(tokenizer_.encode(item.text(), {.parse_control = is_prompt}));
+        }
+        if (result.back().empty()) item.refuse("is empty");
+        if (is_prompt) require_fit("prompt", result.back().size());
+    }
+    return result;
+}
+
+void RequestReader::read_common(const Field& body, Generation& generation) const {
+    engine::Request& request = generation.request;
+    body["model"].text("");
+    body["user"].text("");
+    request.choices = body["n"].integer(1, engine::max_choices, 1);
+    request.max_tokens = body["max_tokens"].integer(1, INT32_MAX, request.max_tokens);
+    request.sampling = read_sampling(body, tokenizer_.size());
+    request.stops = read_stops(body["stop"]);
+    request.ignore_end = body["ignore_eos"].flag();
+    request.reuse = body["cache_prompt"].flag(true);
+    generation.streams = body["stream"].flag();
+    generation.reports_usage = body["stream_options"]["include_usage"].flag();
+}
+
+RequestReader::Conversation RequestReader::conversation(const Field& body) const {
+    body.allow_only(cat(common_fields, ' ', chat_fields));
+    Chat chat{.messages = read_messages(body["messages"]),
+              .add_generation_prompt = body["add_generation_prompt"].flag(true)};
+    require<UsageError>(
+        chat_template_ != nullptr,
+        "this model has no chat template; start the server with --chat-template-file, or use /v1/completions");
+    ReplyForm form{.tools = read_tools(body)};
+    const std::string_view source = chat_template_->source(!form.tools.empty());
+    chat.arguments = read_template_arguments(body, source);
+    if (!form.tools.empty()) chat.tools = body["tools"].json().dump();
+    MarkedText prompt = chat_template_->render(chat);
+    form.dialect = Dialect::of(source);
+    form.opening = opening_of(form.dialect, prompt.text());
+    return {std::move(prompt), std::move(form)};
+}
+
+std::string RequestReader::prompt_text(const Field& body) const { return conversation(body).prompt.text(); }
+
+Generation RequestReader::chat(const Field& body) const {
+    Generation generation{.is_chat = true};
+    engine::Request& request = generation.request;
+    body.members();
+    read_common(body, generation);
+    request.max_tokens = body["max_completion_tokens"].integer(1, INT32_MAX, request.max_tokens);
+    const int likeliest = body["top_logprobs"].integer(0, engine::max_top_logprobs, 0);
+    if (body["logprobs"].flag()) request.logprobs = likeliest;
+    if (likeliest > 0 && !request.logprobs) body["top_logprobs"].refuse("needs 'logprobs' to be true");
+    if (body["store"].flag()) body["store"].refuse("is not supported: nothing is stored");
+    if (body["modalities"]) body["modalities"].items(1, 1)[0].one_of("text");
+    const Demands demands = read_demands(body);
+
+    auto [prompt, form] = conversation(body);
+    require_chance("messages", prompt.size());
+    if (!form.tools.empty() &&
+        (form.dialect.calls == Dialect::Calls::none || !prompt.text().contains(form.tools.back().name))) {
+        body["tools"].refuse(
+            "cannot be honoured: this model's chat template has no known way to offer and call them; "
+            "start the server with a --chat-template-file that has");
+    }
+    request.prompts.push_back(tokenizer_.encode_prompt(prompt));
+    require_fit("messages", request.prompts[0].size());
+    request.starts_turn = true;
+    request.show_control = true;
+    if (needs_grammar(form, demands)) {
+        if (request.ignore_end) body["ignore_eos"].refuse("cannot be combined with a schema or a required tool");
+        const int room = context_ - static_cast<int>(request.prompts[0].size());
+        const int most_tokens = request.max_tokens < 0 ? room : std::min(room, request.max_tokens);
+        request.constraint = [grammar = reply_grammar(trie(), form, demands), most_tokens] {
+            return std::make_unique<GrammarConstraint>(grammar, most_tokens);
+        };
+    }
+    generation.form = std::move(form);
+    return generation;
+}
+
+Generation RequestReader::completion(const Field& body) const {
+    constexpr int default_tokens = 16;  // OpenAI's
+    body.allow_only(cat(common_fields, " prompt echo best_of suffix"));
+    Generation generation{.request = {.max_tokens = default_tokens}, .echoes = body["echo"].flag()};
+    engine::Request& request = generation.request;
+    read_common(body, generation);
+    if (body["logprobs"]) request.logprobs = body["logprobs"].integer(0, engine::max_top_logprobs, 0);
+    if (generation.echoes && request.logprobs) body["echo"].refuse("is not supported together with 'logprobs'");
+    if (!body["suffix"].text("").empty()) body["suffix"].refuse("is not supported");
+    if (body["best_of"].integer(1, INT32_MAX, 1) > request.choices)
+        body["best_of"].refuse("is not supported above 'n'");
+    request.prompts = texts(body["prompt"], most_replies / request.choices, true);
+    return generation;
+}
+
+Embedding RequestReader::embedding(const Field& body, int width) const {
+    body.allow_only("input encoding_format dimensions model user");
+    body["model"].text("");
+    if (body["dimensions"].integer(1, INT32_MAX, width) != width)
+        body["dimensions"].refuse("must be ", width, " for this model");
+    const bool as_base64 = body["encoding_format"] && body["encoding_format"].one_of("float base64") == "base64";
+    return {texts(body["input"], most_embeddings, false), as_base64};
+}
+
+}  // namespace millrace::server

@@ -1,0 +1,1 @@
+millrace_test(server USES server)
