@@ -77,6 +77,13 @@ TEST_F(OtherCards, MatricesMustSumInF32And16x16x16IsPreferred) {
     EXPECT_EQ(with_subgroups(32, 32).matrix->m, 16);
 }
 
+TEST_F(OtherCards, LavapipesMatricesAreUsedOnlyWithEightLanes) {
+    properties.driver.driverID = VK_DRIVER_ID_MESA_LLVMPIPE;
+    offer_matrix(8, 8, 8);
+    EXPECT_TRUE(with_subgroups(8, 8).matrix);
+    EXPECT_FALSE(with_subgroups(16, 16).matrix);
+}
+
 TEST_F(OtherCards, ABindingFitsInABufferAndEndsAligned) {
     EXPECT_EQ(with_subgroups(32, 32).max_binding, 4 * gibibyte - 16);
     properties.core.limits.minStorageBufferOffsetAlignment = 256;

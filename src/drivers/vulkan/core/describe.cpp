@@ -29,7 +29,9 @@ uint32_t subgroup_of(const Properties& properties, const Features& features) {
     return size >= 4 ? size : 0;
 }
 
-std::optional<MatrixShape> matrix_of(const Properties& properties) {
+std::optional<MatrixShape> matrix_of(const Properties& properties, int subgroup) {
+    // Lavapipe (Mesa 26.2) offers its 8 x 8 matrices with 16 lanes too, and then crashes compiling a product.
+    if (properties.driver.driverID == VK_DRIVER_ID_MESA_LLVMPIPE && subgroup != 8) return std::nullopt;
     std::optional<MatrixShape> best;
     for (const VkCooperativeMatrixPropertiesKHR& offer : properties.matrices) {
         if (offer.AType != VK_COMPONENT_TYPE_FLOAT16_KHR || offer.BType != VK_COMPONENT_TYPE_FLOAT16_KHR ||
@@ -90,7 +92,7 @@ Capabilities capabilities_of(const Properties& properties, const Features& featu
     result.f16 = features.small_types.shaderFloat16 == VK_TRUE;
     result.dot = features.dot.shaderIntegerDotProduct == VK_TRUE;
     if (result.f16 && result.subgroup > 0 && features.memory_model.vulkanMemoryModel == VK_TRUE) {
-        result.matrix = matrix_of(properties);
+        result.matrix = matrix_of(properties, result.subgroup);
     }
     return result;
 }
