@@ -11,3 +11,6 @@ dependencies:
   - pip:
     - transformers==5.27.*
     - sentence-transformers==6.3.*
+    - openai==3.77.*
+    - jsonschema==4.26.*
+    - rfc3339-validator==0.1.*
