@@ -1,4 +1,4 @@
-# shellcheck shell=bash disable=SC2154
+# shellcheck shell=bash disable=SC2015,SC2154
 # Installs what `dev` needs, each part when it is first needed, under the user's cache folder.
 
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/millrace
@@ -78,9 +78,9 @@ install_pocl() {
         return
     fi
     say "installing PoCL, an OpenCL driver that needs no GPU, with apt-get"
-    apt-get -qq update
-    DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends pocl-opencl-icd ocl-icd-libopencl1 \
-        >/dev/null
+    apt-get -qq update &&
+        DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends pocl-opencl-icd ocl-icd-libopencl1 \
+            >/dev/null || say "PoCL could not be installed, so OpenCL is left out"
 }
 
 need_opencl() { once has_opencl install_pocl; }
@@ -107,6 +107,8 @@ use_software_drivers() {
     once has_software_drivers link_software_drivers
     export VK_ADD_DRIVER_FILES=$drivers/lavapipe.json VK_ADD_LAYER_PATH=$prefix/share/vulkan/explicit_layer.d
     export VK_LOADER_DRIVERS_DISABLE="lvp_icd*${VK_LOADER_DRIVERS_DISABLE:+,$VK_LOADER_DRIVERS_DISABLE}"
+    # Mesa's layer only reorders devices, which Millrace does itself, and complains where there is no display.
+    export NODEVICE_SELECT=1
     # For programs that were not built here, such as an unpacked package.
     export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$drivers
 }

@@ -7,6 +7,7 @@ dependencies:
   - jinja2=3.1
   - pytest=9.1
   - pytest-xdist=3
+  - pkg-config=0.29
   - pytorch-cpu=2.6[build=cpu_generic*]
   - pip:
     - transformers==5.27.*

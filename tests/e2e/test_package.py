@@ -87,7 +87,9 @@ def test_our_cpp_runtime_is_static_and_hidden(package: Path) -> None:
     for binary in ours:
         assert "libstdc++" not in binutil("readelf", "--dynamic", binary), binary.name
         exported = binutil("nm", "--dynamic", "--defined-only", "--just-symbols", binary).split()
-        assert [name for name in exported if not name.startswith("millrace_") and "@GLIBC" not in name] == []
+        # A program also holds the variables of C libraries that it uses, such as stderr.
+        copied = re.findall(r"R_X86_64_COPY +\w+ (\S+)", binutil("readelf", "--relocs", "--wide", binary))
+        assert [name for name in exported if not name.startswith("millrace_") and name not in copied] == []
 
 
 def test_each_bundled_package_has_its_licence(package: Path) -> None:
