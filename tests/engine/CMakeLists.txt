@@ -1,0 +1,1 @@
+millrace_test(engine USES support engine LINKS GTest::gmock)
