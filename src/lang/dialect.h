@@ -45,6 +45,8 @@ public:
     virtual std::string argument(int index) const = 0;
     /// The line before a loop that should stay rolled; null if the language has none.
     virtual const char* rolled() const { return nullptr; }
+    /// Whether a branch that holds a barrier must also end with one.
+    virtual bool closes_branches() const { return false; }
 
     virtual std::string word(const Storage& storage, const std::string& index) const = 0;
     /// What can be read or assigned as a quad; empty if it takes four words.

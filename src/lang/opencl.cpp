@@ -90,6 +90,8 @@ public:
     std::string argument(int index) const override { return cat("argument", index); }
 
     const char* rolled() const override { return "#pragma unroll 1"; }
+    /// Otherwise PoCL lets the first thread decide for all the conditions that follow the branch's last barrier.
+    bool closes_branches() const override { return !ptx_; }
 
     std::string word(const Storage& storage, const std::string& index) const override {
         return cat(storage.name, '[', index, ']');

@@ -3,6 +3,7 @@
 #include <array>
 #include <charconv>
 #include <map>
+#include <utility>
 
 #include "base/error.h"
 #include "base/numbers.h"
@@ -264,8 +265,22 @@ private:
         }
     }
 
+    /// Follows the blocks that are open, and closes those branches that the dialect wants closed.
+    void track_barriers(Op op) {
+        if (op == Op::If || op == Op::Loop) blocks_.push_back({.is_branch = op == Op::If});
+        if (op == Op::Barrier || op == Op::Return) {
+            for (Block& block : blocks_) block.all_meet = op == Op::Barrier;
+        }
+        if (op != Op::Else && op != Op::End) return;
+        if (std::exchange(blocks_.back().all_meet, false) && blocks_.back().is_branch) {
+            line(cat(spelling_.pattern(Op::Barrier, Kind::None), ';'));
+        }
+        if (op == Op::End) blocks_.pop_back();
+    }
+
     void print(int number) {
         const Instruction& instruction = program_.instructions[number];
+        if (spelling_.closes_branches()) track_barriers(instruction.op);
         const auto value = [&](int index) { return bare(operand(instruction, index)); };
         switch (instruction.op) {
             case Op::Declare:
@@ -302,6 +317,11 @@ private:
         }
     }
 
+    struct Block {
+        bool is_branch = false;
+        bool all_meet = false;  ///< it holds a barrier, and no thread has left since
+    };
+
     const Program& program_;
     const Spelling& spelling_;
     Schedule schedule_;
@@ -310,6 +330,7 @@ private:
     std::vector<std::string> starts_;  ///< for each memory: the name of an operand's offset
     std::vector<std::string> texts_;   ///< for each instruction: how others refer to it
     std::map<std::string, int> names_;
+    std::vector<Block> blocks_;
     std::string text_;
     size_t depth_ = 1;
 };
