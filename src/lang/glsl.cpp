@@ -47,7 +47,7 @@ public:
             case Op::Half2Bits: return "packFloat2x16($0)";
             case Op::BitsHalf2: return "unpackFloat2x16($0)";
             case Op::Dot4:
-                if (capabilities_.dot && std::getenv("T_accsat")) return "dotPacked4x8AccSatEXT(int($0), int($1), $2)";
+                // dotPacked4x8AccSatEXT would save the addition, but its saturation costs NVIDIA far more.
 
                 return capabilities_.dot ? "(dotPacked4x8EXT(int($0), int($1)) + $2)" : "(dot4($0, $1) + $2)";
             case Op::ShuffleXor: return "subgroupShuffleXor($0, $1)";

@@ -78,6 +78,10 @@ public:
     }
 
 private:
+    int ranking_lanes() const {
+        return std::clamp(k_.threads() / most_chunks, 1, std::max(1, k_.capabilities().subgroup));
+    }
+
     /// Collects every logit that could be kept or that top-p needs to weigh, or counts past `most_candidates`.
     void gather(Words tops, const lang::Counter& found, F32 floor) {
         const Words chosen = k_.shared("chosen", most_chunks + 1);
@@ -88,13 +92,19 @@ private:
         });
         k_.barrier();
         Var<F32> lowest("lowest", broken);
-        k_.spread(logits_.chunks, [&](U32 chunk) {
+        const int lanes = ranking_lanes();
+        k_.spread(most_chunks * lanes, [&](U32 item) {
+            const U32 chunk = item / lanes;
             const F32 own = tops.load_float(chunk);
-            Var<U32> above("above", 0);
-            k_.loop("quad", 0, divide_up(logits_.chunks, 4), 1, [&](U32 quad) {
-                for (const F32& other : floats_of(tops.load_quad(quad))) above += select(other > own, U32(1), 0);
+            Var<F32> larger("larger", 0.0F);
+            k_.long_loop("quad", item % lanes, most_chunks / 4, 2 * lanes, [&](U32 quad) {
+                for (const int step : {0, lanes}) {
+                    for (const F32& other : floats_of(tops.load_quad(quad + step)))
+                        larger += select(other > own, F32(1.0F), 0.0F);
+                }
             });
-            k_.when(above < top_k_, [&] {
+            const F32 above = k_.lane_sum(larger, lanes);
+            k_.when(above < to_float(top_k_) && item % lanes == 0 && chunk < logits_.chunks, [&] {
                 chosen.store(chosen_count.add(1), chunk);
                 lowest = min(lowest, own);
             });
@@ -239,7 +249,8 @@ void sample(Target& target, const graph::Node& node) {
     const View tops = second.read("maxima", maxima);
     const View settings = second.read("settings", node.inputs[1]);
     const View tokens = second.write("tokens", node.outputs[0]);
-    const int threads = target.threads(target.capabilities.shared_bytes >= 32768 ? 1024 : 256);
+    const int threads =
+        target.threads(target.capabilities.shared_bytes >= 32768 ? tunable("sample_threads", 1024) : 256);
     target.launches.push_back(second.finish(rows, threads, [=](Kernel& k) {
         const U32 token = Sampler(k, logits, settings).run(tops);
         k.when(k.thread() == 0, [&] { tokens.words().store(k.group_id() * tokens.stride, token); });

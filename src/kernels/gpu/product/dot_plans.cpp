@@ -29,6 +29,7 @@ public:
     DotPlan plan(bool may_stage) const {
         std::optional<DotPlan> plan = tokens_ <= tunable("dot_even", 16) ? one_wave() : std::nullopt;
         if (!plan) plan = many_waves();
+        plan->ahead = tunable(streams_ == 1 ? "ahead1" : "ahead2", streams_ == 1) != 0;
         DotPlan whole = *plan;
         whole.reading = Reading::Whole;
         // Every workgroup repeats the staging. Past this many columns on each unit, a stage of its own costs less.
@@ -64,11 +65,12 @@ private:
     int batch_for(int slices, int lines) const {
         const int groups = groups_;
         const auto cost = [&](int batch) { return round_up(groups, slices * batch); };
-        int batch = quantized_ ? std::max(1, (tokens_ == 1   ? tunable("dot_batch", 4)
-                                              : tokens_ <= 4 ? tunable("dot_batch4", 2)
-                                                             : tunable("dot_batch16", 2)) /
-                                                 lines)
-                               : 1;
+        int batch = quantized_
+                        ? std::max(1, (tokens_ == 1   ? (streams_ == 1 ? tunable("batch1", 2) : tunable("batch2", 4))
+                                       : tokens_ <= 4 ? tunable("dot_batch4", 2)
+                                                      : tunable("dot_batch16", 2)) /
+                                          lines)
+                        : 1;
         while (batch > 1 && (groups % batch != 0 || cost(batch) * 8 > cost(1) * 9)) batch /= 2;
         return batch;
     }
@@ -77,15 +79,16 @@ private:
     /// and each unit stages the activations once.
     std::optional<DotPlan> one_wave() const {
         const int resident = tokens_ > 4  ? tunable("dot_resident16", 512)
-                             : quantized_ ? tunable("dot_resident", 1024)
+                             : quantized_ ? tunable(streams_ == 1 ? "resident1" : "resident2", 1024)
                                           : 512;
-        const int threads = target_.threads(std::min(resident, tunable("dot_threads", 1024)));
+        const int threads = target_.threads(std::min(resident, tunable(streams_ == 1 ? "threads1" : "threads2", 1024)));
         const int sets = tokens_ > 4 ? std::max(1, tunable("dot_lines", 1) / streams_) : 1;
         DotPlan plan{.tokens = tokens_, .lanes = 8, .sets = sets, .folds = work_.folds(), .reading = Reading::Direct};
         while (workgroups(plan) > static_cast<int64_t>(target_.compute_units()) * (resident / threads)) {
             plan.lanes += 8;
-            if (plan.lanes > threads / 2) return std::nullopt;
+            if (plan.lanes > threads / tunable("dot_tall", 2)) return std::nullopt;
         }
+        if (plan.lanes > threads / 4) plan.lanes = round_up(plan.lanes, 32);
         return sliced(plan, threads) ? std::optional(plan) : std::nullopt;
     }
 

@@ -60,7 +60,10 @@ public:
             const Part& own = parts_[part];
             const bool single = plan_.tokens * plan_.sets == 1;
             auto terms = k_.vars<F32>("term", single ? own.sink.fused.tensors() : 0, 0.0F);
-            k_.when(slice_ == 0, [&] {
+            Var<F32> early_factor("factor", 1.0F);
+            // What the last step needs is fetched while the weights are still on their way.
+            k_.when(k_.thread() < (single ? plan_.lanes : 0), [&] {
+                early_factor = factor(0);
                 const std::vector<F32> loaded =
                     own.sink.fused.fetch(block_.output_row(0), min(first_row(part), own.rows() - 1));
                 for (size_t i = 0; i < terms.size(); ++i) terms[i] = loaded[i];
@@ -68,7 +71,8 @@ public:
             DotSums sums(k_, decoders_[part], own.layout().scheme != nullptr, plan_.tokens, lines_, plan_.batch);
             plan_.reading == Reading::Window ? add_through_window(part, sums, x) : add_in_place(part, sums, x);
             for (int first = 0; first < plan_.tokens * plan_.sets; first += meeting) {
-                finish(part, sums, partial, first, std::min(meeting, plan_.tokens * plan_.sets - first), terms);
+                finish(part, sums, partial, first, std::min(meeting, plan_.tokens * plan_.sets - first), terms,
+                       early_factor);
             }
         });
     }
@@ -129,7 +133,6 @@ private:
         return x;
     }
 
-    /// Threads drift apart, so while one computes the others keep memory busy.
     void add_in_place(size_t part, DotSums& sums, const Activations& x) {
         const U32 fold = plan_.folds == 1 ? U32(0) : k_.thread() / (plan_.lanes * slices_) * batches_;
         if (batches_ <= slices_) {
@@ -137,7 +140,7 @@ private:
         }
         k_.long_loop("batch", slice_, batches_, slices_, [&](U32 batch) {
             const auto words = fetched();
-            const bool ahead = tunable("dot_ahead", 0) != 0;
+            const bool ahead = plan_.ahead;
             if (!ahead) sums.add(words, batch, x, fold + batch);
             k_.when(batch + slices_ < batches_, [&] { fetch(part, batch + slices_); });
             if (ahead) sums.add(words, batch, x, fold + batch);
@@ -203,7 +206,7 @@ private:
 
     /// The slices meet for `count` items, each a token and a set. A run of lanes finishes each item.
     void finish(size_t part, const DotSums& sums, Words partial, int first, int count,
-                const std::vector<Var<F32>>& terms) {
+                const std::vector<Var<F32>>& terms, F32 early_factor) {
         const Part& own = parts_[part];
         if (first > 0) k_.barrier();
         for (int i = 0; i < count * streams_; ++i) {
@@ -216,7 +219,7 @@ private:
             const U32 token = (item + first) / plan_.sets;
             const U32 row = first_row(part) + (item + first) % plan_.sets * plan_.lanes;
             k_.when(row < own.rows() && block_.holds(token), [&] {
-                const F32 scale = factor(token);
+                const F32 scale = plan_.tokens * plan_.sets == 1 ? early_factor : factor(token);
                 const U32 at = item * (streams_ * k_.threads()) + k_.thread() % plan_.lanes;
                 std::vector<F32> results;
                 for (int stream = 0; stream < streams_; ++stream) {
@@ -257,7 +260,7 @@ Launch dot_product(const DotPlan& plan, const Work& work, std::span<const Piece>
     std::string name = work.kind == Work::Kind::Dense ? "dots" : "expert_dots";
     for (const Piece& piece : pieces) name += '_' + describe(piece);
     Draft draft(plan.tokens > 1 ? cat(name, "_by_", plan.tokens) : name);
-    draft.fix(plan.lanes, plan.sets, plan.slices, plan.batch, plan.folds, static_cast<int>(plan.reading));
+    draft.fix(plan.lanes, plan.sets, plan.slices, plan.batch, plan.ahead, plan.folds, static_cast<int>(plan.reading));
     const Common common{plan, form, staged ? std::nullopt : std::optional(Stager(draft, x, form)),
                         draft.read("staged", staged)};
     const Lots lots(draft, work, pieces[0], plan.tokens);

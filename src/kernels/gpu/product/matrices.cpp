@@ -71,16 +71,13 @@ public:
         activations_ = k_.vars<Quad>("activations", static_cast<int>(sources_.size()), make_quad(0, 0, 0, 0));
         fetch(0);
         k_.barrier();
-        const int pinned = tunable("mm_pin", 1);
-        const auto fetch_if_any = [&](U32 step) {
-            pinned ? k_.when(step < steps, [&] { fetch(step); }) : fetch(min(step, steps - 1));
-        };
+        const auto fetch_if_any = [&](U32 step) { k_.when(step < steps, [&] { fetch(step); }); };
         if (plan_.stages == 1) {
             k_.long_loop("step", 0, steps, 1, [&](U32 step) {
                 stage(step, 0);
-                if (tunable("mm_order", 1) == 0) fetch_if_any(step + 1);
+
                 k_.barrier();
-                if (tunable("mm_order", 1) != 0) fetch_if_any(step + 1);
+                fetch_if_any(step + 1);
                 multiply(sums, 0);
                 k_.barrier();
             });
@@ -246,7 +243,7 @@ std::optional<MatrixPlan> plan_matrices(const Target& target, const Work& work, 
     if (!capabilities.matrix || capabilities.matrix->k % 8 != 0 || work.kind == Work::Kind::Chosen) return std::nullopt;
     if (tokens < (work.kind == Work::Kind::Dense ? tunable("mm_from", 17) : 8)) return std::nullopt;
     std::vector<MatrixPlan> plans;
-    if (const int c = tunable("mm_plan", 0)) {
+    if (const int c = tunable(tokens > 32 || work.kind != Work::Kind::Dense ? "mm_plan" : "mm_small", 0)) {
         // Digits: tokens/16 (two), rows/32, groups, stages, across tokens, rows, depth.
         plans.push_back(
             {c / 1000000 * 16, c / 100000 % 10 * 32, c / 10000 % 10, c / 1000 % 10, c / 100 % 10, c / 10 % 10, c % 10});

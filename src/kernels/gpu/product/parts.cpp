@@ -36,12 +36,14 @@ Lots::Lots(Draft& draft, const Work& work, const Piece& piece, int tokens)
             shares_ = draft.read("shares", work.shares);
         } else {
             table_.operand = draft.bind("groups", {.tensor = work.table});
-            count_ = matrices_;
+            // A popular expert would take one workgroup many turns, long after the others have finished.
+            shifts_ = std::min(tunable("shifts", 4), divide_up(work.rows / work.used, 2 * tokens));
+            count_ = matrices_ * shifts_;
         }
     }
     lots_ = draft.argument(count_);
     rows_ = draft.argument(work.rows);
-    draft.fix(static_cast<int>(kind_), tokens, repeats_, used_, matrices_, partial_, count_ == 1);
+    draft.fix(static_cast<int>(kind_), tokens, repeats_, used_, shifts_, matrices_, partial_, count_ == 1);
 }
 
 U32 Lots::tile(const Kernel& k) const { return count_ == 1 ? k.group_id() : k.group_id() / lots_.in(k); }
@@ -76,11 +78,11 @@ void Lots::each_block(Kernel& k, const std::function<void(const Block&)>& body) 
         if (partial_) k.leave_if(k.uniform(matrix) >= matrices_);
         body({expert, matrix, lot, 1, std::nullopt, repeats_});
     } else {
-        const U32 expert = k.let("expert", lot + first_expert_.in(k));
+        const U32 expert = k.let("expert", lot / shifts_ + first_expert_.in(k));
         const U32 list = expert * (rows_.in(k) + 1);
         const U32 count = k.uniform(table_.words().load(list));
-        k.long_loop("done", 0, count, tokens_, [&](U32 done) {
-            body({expert, lot, list + 1 + done, count - done, table_.words(), repeats_});
+        k.long_loop("done", lot % shifts_ * tokens_, count, shifts_ * tokens_, [&](U32 done) {
+            body({expert, lot / shifts_, list + 1 + done, count - done, table_.words(), repeats_});
             k.barrier();
         });
     }

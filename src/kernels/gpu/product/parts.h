@@ -98,6 +98,7 @@ private:
     int repeats_;
     int count_;
     int matrices_ = 1;
+    int shifts_ = 1;        ///< workgroups that take turns at the blocks of an expert
     bool partial_ = false;  ///< other pieces hold other experts
     View table_;
     View shares_;
@@ -112,11 +113,13 @@ void count_costs(Draft& draft, const Work& work, const Piece& piece);
 
 /// Dot products in each thread. It takes a few rows at memory's speed, and is the portable schedule for many.
 struct DotPlan {
-    int tokens;     ///< at a time
-    int lanes;      ///< adjacent rows of weights that adjacent threads take, a multiple of 8
-    int sets;       ///< such runs of rows in a workgroup; a thread takes a row of each
-    int slices;     ///< threads that share a row
-    int batch;      ///< groups fetched at a time
+    int tokens;  ///< at a time
+    int lanes;   ///< adjacent rows of weights that adjacent threads take, a multiple of 8
+    int sets;    ///< such runs of rows in a workgroup; a thread takes a row of each
+    int slices;  ///< threads that share a row
+    int batch;   ///< groups fetched at a time
+    /// A thread fetches its next batch before it computes, not after.
+    bool ahead = false;
     int folds = 1;  ///< experts that share out the slices
     /// Whole: each workgroup stages the rows itself. Otherwise they come from a launch of their own, and are read
     /// where they lie or pass through a window in workgroup memory.
