@@ -86,9 +86,9 @@ def write(twin: Twin, peer: Path, folder: Path, oracles: Path) -> Path:
     return path
 
 
-def limit_threads(threads: int) -> None:
+def thread_limits(threads: int) -> dict[str, str]:
     """The peer starts a thread for each core that it sees, and these spin: several at once would take minutes."""
-    os.environ.update(OMP_THREAD_LIMIT=str(threads), MKL_NUM_THREADS=str(threads), OMP_WAIT_POLICY="passive")
+    return {"OMP_THREAD_LIMIT": str(threads), "MKL_NUM_THREADS": str(threads), "OMP_WAIT_POLICY": "passive"}
 
 
 def main() -> None:
@@ -104,7 +104,7 @@ def main() -> None:
         parser.error("name the command that starts millrace after --")
     twins = list(dict.fromkeys(twin for name in args.names for twin in SETS.get(name) or [TWINS[name]]))
     devices = (args.device or ["cpu"]) if engine else []
-    limit_threads(max(1, args.cores // len(twins)))
+    os.environ.update(thread_limits(max(1, args.cores // len(twins))))
 
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(args.cores) as pool:
         peer, oracles = args.peer.resolve(), (args.oracles or Path(scratch)).resolve()

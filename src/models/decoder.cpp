@@ -13,6 +13,7 @@ Tensor decoder(const Network& network, const DecoderStyle& style) {
         attention.rotary = rotary;
         attention.head_norms = style.head_norms;
         attention.cache.window = sliding_window(network.keys, index, 0);
+        if (attention.cache.window > 0) attention.rotary->base = window_base(network.keys, rotary.base);
 
         x = layer.narrow(x + self_attention(layer, attention, layer.rms_norm("attn_norm", x)));
         x = x + feed_forward(layer, layer.rms_norm("ffn_norm", x));

@@ -22,6 +22,11 @@ def missing(reason: str) -> NoReturn:
     pytest.skip(reason)
 
 
+def on_every_device(*always: str) -> list[Any]:
+    """Parameters for a slow test, which runs on the devices not named only with `-m exhaustive`."""
+    return [pytest.param(name, marks=[] if name in always else [pytest.mark.exhaustive]) for name in DEVICES]
+
+
 @dataclass(frozen=True)
 class Millrace:
     path: Path
