@@ -171,7 +171,7 @@ private:
     }
 
     /// Only the schema says whether 12 is a number or a string.
-    Json value_of(std::string_view text) const {
+    Json value_of(std::string_view text) {
         const std::optional<Json> parsed = Json::try_parse(text == "True"    ? "true"
                                                            : text == "False" ? "false"
                                                            : text == "None"  ? "null"
@@ -181,10 +181,10 @@ private:
         return parsed && !parsed->text() && (!may_be_text || (type_of(*parsed) & wanted) != 0) ? *parsed : Json(text);
     }
 
-    Types wanted_types() const {
+    Types wanted_types() {
         const Tool* tool = find_tool(form_, name);
         try {
-            return tool ? Schemas(tool->parameters).with(tool->parameters).member(&*key_).possible_types() : types::all;
+            return tool ? Schemas(tool->parameters, work_).member(&*key_).possible_types() : types::all;
         } catch (const UsageError&) {  // a schema that is only advice may hold any keyword
             return tool->parameters["properties"][*key_]["type"] == "string" ? types::string : types::all;
         }
@@ -194,6 +194,7 @@ private:
     std::string text_;
     std::optional<std::string> key_;
     bool has_member_ = false;
+    size_t work_ = 0;
 };
 
 /// call:NAME{key:<|"|>text<|"|>,other:[1,true]}

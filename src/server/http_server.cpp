@@ -1,6 +1,7 @@
 #include "server/http_server.h"
 
 #define CPPHTTPLIB_LISTEN_BACKLOG 1024
+#define CPPHTTPLIB_KEEPALIVE_TIMEOUT_CHECK_INTERVAL_USECOND 200'000
 #include <httplib.h>
 
 #include <atomic>

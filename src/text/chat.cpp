@@ -28,6 +28,21 @@ Value role_value(const std::string& role) {
     return std::ranges::contains(known, role) ? Value(role.c_str()) : input(role);
 }
 
+/// With the parts that OpenAI's form lets a tool leave out.
+std::string completed_tools(const std::string& tools) {
+    const Json given = Json::parse(tools);
+    Json::Array completed;
+    for (Json tool : given.array() ? *given.array() : Json::Array()) {
+        Json function = tool["function"];
+        Json parameters = function["parameters"];
+        if (parameters["type"].is_null()) parameters.set("type", "object");
+        if (parameters["properties"].is_null()) parameters.set("properties", Json::Object());
+        if (function["description"].is_null()) function.set("description", "");
+        completed.push_back(tool.set("function", function.set("parameters", parameters)));
+    }
+    return Json(completed).dump();
+}
+
 /// A template, and the forms of a message that it was found to need.
 class Program {
 public:
@@ -59,7 +74,15 @@ public:
     MarkedText render(const Chat& chat) const {
         const bool has_calls =
             std::ranges::any_of(chat.messages, [](const Message& message) { return !message.tool_calls.empty(); });
-        return render_as(chat, has_calls ? form_of_calls() : Form{});
+        const Form form = has_calls ? form_of_calls() : Form{};
+        try {
+            return render_as(chat, form);
+        } catch (const jinja::TemplateError&) {
+            if (chat.tools.empty()) throw;
+            Chat completed = chat;
+            completed.tools = completed_tools(chat.tools);
+            return render_as(completed, form);
+        }
     }
 
     std::string source;

@@ -17,3 +17,8 @@ function(millrace_fuzzer name)
     add_dependencies(fuzzers fuzz_${name})
 endfunction()
 
+
+millrace_fuzzer(jinja USES text)
+millrace_fuzzer(tokenizer USES text)
+millrace_fuzzer(reply USES server)
+millrace_fuzzer(request USES server)

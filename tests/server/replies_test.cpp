@@ -183,6 +183,7 @@ TEST_F(Constraints, AllowWhatIsValidAndNothingElse) {
                     {R"("")", R"("abc")", R"("\ud83d")", "\"\n\""});
     expect_language(R"({"type": "string", "pattern": "^[^a-c]\\d{2}|x$"})", {R"("é12 more")", R"("\"12")", R"("ax")"},
                     {R"("a12")", R"("xa")"});
+    expect_language(R"({"properties": {"a": {}}})", {"{}"}, {"null"});
     expect_language(R"({"type": "string", "format": "date"})", {R"("2024-02-29")"},
                     {R"("2023-02-29")", R"("2024-04-31")"});
     expect_language(R"({"type": "object", "properties": {"a": {}, "b": {"const": 1}, "c": {}}, "required": ["b"]})",

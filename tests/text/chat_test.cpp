@@ -96,12 +96,10 @@ TEST_F(Templates, ACallIsGivenInTheFormThatTheTemplateNeeds) {
 TEST_F(Templates, PublishedOnesAcceptABrokenCallAndAThousandTurns) {
     const std::string folder = "../shared/cases/templates/";
     if (!os::exists(folder)) GTEST_SKIP() << folder << " is absent";
-    const Chat broken{
-        .messages = {{"user", "a"},
-                     {.role = "assistant", .tool_calls = {{"abcdefghi", "f", R"({"city": "Par)"}}},
-                     {.role = "tool", .content = "error", .tool_call_id = "abcdefghi"}},
-        .tools =
-            R"([{"type": "function", "function": {"name": "f", "description": "", "parameters": {"properties": {}}}}])"};
+    const Chat broken{.messages = {{"user", "a"},
+                                   {.role = "assistant", .tool_calls = {{"abcdefghi", "f", R"({"city": "Par)"}}},
+                                   {.role = "tool", .content = "error", .tool_call_id = "abcdefghi"}},
+                      .tools = R"([{"type": "function", "function": {"name": "f"}}])"};
     Chat long_chat;
     for (int turn = 0; turn <= 1000; ++turn) long_chat.messages.push_back({turn % 2 ? "assistant" : "user", "words"});
     for (const std::string& name : os::list_folder(folder)) {

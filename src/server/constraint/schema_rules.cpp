@@ -56,7 +56,7 @@ SchemaRules::SchemaRules(Grammar& grammar) : grammar_(grammar), characters_(gram
 }
 
 Rule SchemaRules::rule_for(const Json& schema, Notation notation, Types only) {
-    return value(Schemas(schema).with(schema), notation, only);
+    return value(Schemas(schema, work_), notation, only);
 }
 
 Rule SchemaRules::value(const Schemas& schemas, Notation notation, Types only) {
@@ -78,13 +78,13 @@ Rule SchemaRules::value(const Schemas& schemas, Notation notation, Types only) {
 }
 
 Rule SchemaRules::new_value(const Schemas& schemas, Notation notation, Types only) {
-    const Types allowed = schemas.stated_types() & only;
     Grammar::Rules forms;
     if (schemas.has_alternatives()) {
         for (const Schemas& branch : schemas.alternatives()) forms.push_back(value(branch, notation, only));
         return grammar_.choice(forms);
     }
-    if (schemas.is_enumerated()) return grammar_.choice(enumeration(schemas, notation, allowed));
+    if (schemas.is_enumerated()) return grammar_.choice(enumeration(schemas, notation, schemas.stated_types() & only));
+    const Types allowed = schemas.intended_types() & only;
     if (allowed & types::null) forms.push_back(grammar_.literal("null"));
     if (allowed & types::boolean)
         forms.push_back(grammar_.choice({grammar_.literal("true"), grammar_.literal("false")}));

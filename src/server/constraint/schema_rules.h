@@ -61,6 +61,7 @@ private:
     Rule any_integer_ = Grammar::nothing;
     int depth_ = 0;
     int effort_ = 0;
+    size_t work_ = 0;
 };
 
 }  // namespace millrace::server

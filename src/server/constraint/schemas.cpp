@@ -105,10 +105,20 @@ Types type_of(const Json& value) {
     return value.array() ? types::array : value.object() ? types::object : value.flag() ? types::boolean : types::null;
 }
 
-Schemas Schemas::with(const Json& schema) const {
-    Schemas both = *this;
-    both.add(schema, 0);
-    return both;
+Schemas::Schemas(const Json& document, size_t& work) : document_(&document), work_(&work) { add(document, 0); }
+
+Schemas Schemas::any_value() const {
+    Schemas result = *this;
+    result.parts_.clear();
+    result.closed_choices_.clear();
+    result.is_false_ = false;
+    return result;
+}
+
+void Schemas::spend(size_t steps) const {
+    constexpr size_t most_steps = 200'000'000;
+    *work_ += steps;
+    require<UsageError>(*work_ <= most_steps, "the schema takes too long to analyse");
 }
 
 void Schemas::add(const Json& schema, int depth) {
@@ -117,6 +127,7 @@ void Schemas::add(const Json& schema, int depth) {
     require<UsageError>(depth < 64 && parts_.size() < most_parts, "the schema combines too many others");
     if (schema.flag()) is_false_ |= !*schema.flag();
     if (schema.flag() || std::ranges::contains(parts_, &schema)) return;
+    spend(64 + 16 * schema.object()->size());
     for (const auto& [keyword, value] : *schema.object()) check_keyword(keyword, value);
     // A bare reference is left out, so that all the uses of a definition share one rule.
     if (schema.object()->size() > 1 || !schema.find("$ref")) parts_.push_back(&schema);
@@ -133,6 +144,7 @@ const Json& Schemas::resolve(const std::string& reference) const {
     for (size_t start = 2; target && start <= reference.size();) {
         const size_t end = std::min(reference.find('/', start), reference.size());
         const std::string name = unescaped(std::string_view(reference).substr(start, end - start));
+        spend(name.size() + (target->object() ? target->object()->size() : 0));
         size_t index = SIZE_MAX;
         std::from_chars(name.data(), name.data() + name.size(), index);
         target = target->array() && index < target->array()->size() ? &(*target->array())[index] : target->find(name);
@@ -145,7 +157,14 @@ const Json& Schemas::resolve(const std::string& reference) const {
 std::vector<const Json*> Schemas::all(std::string_view keyword) const {
     std::vector<const Json*> values;
     for (const Json* part : parts_) {
-        if (const Json* value = part->find(keyword)) values.push_back(value);
+        const Json* value = part->find(keyword);
+        // For the caller's pass over the value too.
+        const size_t size = !value            ? 0
+                            : value->array()  ? value->array()->size()
+                            : value->object() ? value->object()->size()
+                                              : 0;
+        spend(part->object()->size() + 64 * size);
+        if (value) values.push_back(value);
     }
     return values;
 }
@@ -167,11 +186,21 @@ Types Schemas::stated_types() const {
     for (const Json* part : parts_) {
         const Json* type = part->find("type");
         if (!type) continue;
+        spend(part->object()->size() + (type->array() ? 16 * type->array()->size() : 0));
         Types stated = (*part)["nullable"] == true ? types::null : 0;
         for (const Json& name : type->array() ? *type->array() : Json::Array{*type}) stated |= type_named(name);
         common &= stated;
     }
     return common;
+}
+
+Types Schemas::intended_types() const {
+    const auto has = [&](std::string_view keyword) { return !all(keyword).empty(); };
+    if (stated_types() != types::all) return stated_types();
+    if (has("properties") || has("required") || has("additionalProperties")) return types::object;
+    if (has("items") || has("prefixItems")) return types::array;
+    if (has("pattern") || has("minLength") || has("maxLength")) return types::string;
+    return has("minimum") || has("maximum") ? types::integer | types::fraction : types::all;
 }
 
 Types Schemas::possible_types() const {
@@ -224,7 +253,7 @@ std::vector<Schemas> Schemas::branches() const {
     rest.closed_choices_.push_back(open_choice());
     std::vector<Schemas> each;
     each.reserve(choices.size());
-    for (const Json& branch : choices) each.push_back(rest.with(branch));
+    for (const Json& branch : choices) each.emplace_back(rest).add(branch, 0);
     return each;
 }
 
@@ -263,8 +292,10 @@ bool Schemas::excludes(const Schemas& other, int depth) const {
 }
 
 Schemas Schemas::member(const std::string* name) const {
-    Schemas result(*document_);
+    Schemas result = any_value();
     for (const Json* part : parts_) {
+        const Json::Object* properties = (*part)["properties"].object();
+        spend(part->object()->size() + (properties ? properties->size() : 0));
         const Json* schema = name ? (*part)["properties"].find(*name) : nullptr;
         if (!schema) schema = part->find("additionalProperties");
         if (schema) result.add(*schema, 0);
@@ -273,7 +304,7 @@ Schemas Schemas::member(const std::string* name) const {
 }
 
 Schemas Schemas::item(size_t index) const {
-    Schemas result(*document_);
+    Schemas result = any_value();
     for (const Json* part : parts_) {
         const bool is_old_tuple = (*part)["items"].array() != nullptr;
         const Json::Array* prefix = (*part)[is_old_tuple ? "items" : "prefixItems"].array();
@@ -286,7 +317,8 @@ Schemas Schemas::item(size_t index) const {
 
 Schemas Schemas::keys() const {
     static const Json string = Json().set("type", "string");
-    Schemas result = Schemas(*document_).with(string);
+    Schemas result = any_value();
+    result.add(string, 0);
     for (const Json* schema : all("propertyNames")) result.add(*schema, 0);
     return result;
 }

@@ -22,10 +22,8 @@ Types type_of(const Json& value);
 /// A keyword that cannot be honoured, or has the wrong type, is a UsageError that names it.
 class Schemas {
 public:
-    /// Any value. References are resolved in `document`.
-    explicit Schemas(const Json& document) : document_(&document) {}
-
-    Schemas with(const Json& schema) const;
+    /// A whole schema. `work` counts the steps of this object and of all that come from it, up to a limit.
+    Schemas(const Json& document, size_t& work);
 
     /// The values of a keyword.
     std::vector<const Json*> all(std::string_view keyword) const;
@@ -35,6 +33,8 @@ public:
 
     /// Those that `type` allows.
     Types stated_types() const;
+    /// Where no `type` is stated, those that the other keywords speak of, as their author will have meant.
+    Types intended_types() const;
     /// Also narrowed by enumerations and alternatives.
     Types possible_types() const;
 
@@ -58,6 +58,8 @@ public:
     auto operator<=>(const Schemas&) const = default;
 
 private:
+    Schemas any_value() const;
+    void spend(size_t steps) const;
     void add(const Json& schema, int depth);
     const Json& resolve(const std::string& reference) const;
     const Json* open_choice() const;
@@ -66,6 +68,7 @@ private:
     bool excludes(const Schemas& other, int depth) const;
 
     const Json* document_;
+    size_t* work_;
     std::vector<const Json*> parts_;
     std::vector<const Json*> closed_choices_;
     bool is_false_ = false;
