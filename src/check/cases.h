@@ -40,6 +40,8 @@ void add_row_cases(Cases& cases);
 void add_product_cases(Cases& cases);
 void add_attention_cases(Cases& cases);
 void add_recurrent_cases(Cases& cases);
+/// For GPUs only.
+void add_strided_cases(Cases& cases);
 
 /// A few cases that between them take each fast path.
 Cases probe_cases();

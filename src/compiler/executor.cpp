@@ -227,6 +227,8 @@ void Executor::prepare(Program& program) { state_->prepare(*state_->find(program
 void Executor::run(Program& program) { state_->run(*state_->find(program.graph(), program.plan_)); }
 void Executor::run(const graph::Graph& graph) { state_->run(*state_->find(graph)); }
 
+void Executor::forget_plans() { state_->plans.clear(); }
+
 const Counters& Executor::counters() const { return state_->counters; }
 std::string Executor::profile() const { return state_->profile.table(); }
 void Executor::reset_profile() { state_->profile = Profile(!state_->options.trace.empty()); }

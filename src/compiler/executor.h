@@ -83,6 +83,9 @@ public:
     void run(Program& program);
     void run(const graph::Graph& graph);
 
+    /// Lets go of every plan, and so of their residents. Kernels stay compiled.
+    void forget_plans();
+
     const Counters& counters() const;
 
     /// A table of the kernels timed since the last `reset_profile`.

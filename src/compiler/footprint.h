@@ -10,6 +10,9 @@ namespace millrace::compiler {
 /// Kernels load this many bytes at once, so values and bindings start and end at its multiples.
 constexpr size_t vector_bytes = 16;
 
+/// Larger allocations gain nothing, and fail sooner where memory is fragmented.
+constexpr size_t preferred_buffer = size_t{1} << 30;
+
 /// The largest buffer that can be bound whole.
 size_t binding_limit(const DeviceInfo& device);
 

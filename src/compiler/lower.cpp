@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "compiler/fusion/fuse.h"
+#include "kernels/gpu/strided/strided.h"
 
 namespace millrace::compiler {
 namespace {
@@ -36,6 +37,7 @@ struct Emitter {
         if (node.as<graph::Scan>() != nullptr) return gpu::scan(target, node);
         if (node.as<graph::DeltaRule>() != nullptr) return gpu::delta_rule(target, node);
         if (node.as<graph::Sample>() != nullptr) return gpu::sample(target, node);
+        if (node.as<graph::Strided>() != nullptr) return gpu::strided(target, node);
         fail("no GPU kernel computes ", name_of(node.op));
     }
 };

@@ -17,7 +17,7 @@ double share_of_submission(const gpu::Launch& launch, const DeviceInfo& device) 
     const bool discrete = device.kind == DeviceKind::Discrete;
     const double flops = discrete ? 5e11 : 1e11;
     const double bytes = discrete ? 32e9 : 8e9;
-    return std::max(launch.flops / flops, launch.bytes / bytes);
+    return launch.worst_case * std::max(launch.flops / flops, launch.bytes / bytes);
 }
 
 Command bind_on_host(const Plan& plan, const Arena& arena, const graph::Node& node) {

@@ -13,9 +13,6 @@
 namespace millrace::compiler {
 namespace {
 
-/// Larger allocations gain nothing, and fail sooner where memory is fragmented.
-constexpr size_t preferred_buffer = size_t{1} << 30;
-
 size_t aligned_bytes(const DeviceInfo& device, const std::vector<graph::Resident::Piece>& pieces) {
     size_t bytes = 0;
     for (const auto& piece : pieces) bytes += round_up(piece.range.size, value_alignment(device));

@@ -5,6 +5,7 @@
 #include <variant>
 #include <vector>
 
+#include "graph/strided.h"
 #include "graph/tensor.h"
 
 /// What each operator computes. Inputs are listed in order; those marked ? may be absent (but hold their place).
@@ -47,14 +48,14 @@ struct Copy {};
 /// (x) -> x's shape
 struct Unary {
     enum class Kind : int32_t {
-        Affine,    ///< a x + b
-        Silu,      ///< x sigmoid(a x)
+        Affine,  ///< a x + b
+        Silu,    ///< x sigmoid(a x)
         Sigmoid,
         GeluTanh,
         GeluErf,
         Relu,
-        Softcap,   ///< a tanh(x / a)
-        Clamp,     ///< to [a, b]
+        Softcap,  ///< a tanh(x / a)
+        Clamp,    ///< to [a, b]
     };
     Kind kind;
     float a = 1;
@@ -182,7 +183,7 @@ constexpr uint32_t mix(uint32_t x) {
 
 /// Every field is four bytes, so an operator's bytes can key a cache.
 using Operator = std::variant<GetRows, Copy, Unary, Binary, Norm, Matmul, Rope, CacheWrite, Attention, Route,
-                              ExpertMatmul, Combine, Convolve, Scan, DeltaRule, Sample>;
+                              ExpertMatmul, Combine, Convolve, Scan, DeltaRule, Sample, Strided>;
 
 /// In snake case: "get_rows".
 std::string_view name_of(const Operator& op);

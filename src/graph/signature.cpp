@@ -160,6 +160,21 @@ public:
         return gives({{Type::I32, logits.rows, 1}});
     }
 
+    Signature operator()(const Strided& op) {
+        const auto words = [&](const Layout& layout, int64_t beyond) {
+            check(layout.words(beyond) <= INT_MAX && layout.count() <= INT_MAX, "an operand has ", layout.count(),
+                  " elements, which is too many");
+            return Shape{layout.type == Type::I32 ? Type::I32 : Type::F32, 1, static_cast<int>(layout.words(beyond))};
+        };
+        check(static_cast<bool>(peek()), "x is absent");
+        for (size_t i = 0; i < op.inputs.size(); ++i) {
+            const Shape shape = words(op.inputs[i], op.reach(i));
+            take_optional(cat("input ", i), shape.type, 1, shape.columns);
+        }
+        check(op.kind < Strided::Kind::Contract || op.output.is_dense(), "the output must be dense");
+        return gives({words(op.output, 0)});
+    }
+
 private:
     template <class... Parts>
     void check(bool holds, const Parts&... parts) const {

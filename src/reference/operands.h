@@ -46,6 +46,8 @@ public:
 
     void set(int64_t row, int64_t column, double value);
     void set_bits(int64_t row, int64_t column, uint32_t bits);
+    /// Of a row of words that holds halves.
+    void set_half(int64_t element, uint16_t bits) { writes_.push_back({element, bits, sizeof bits}); }
     void set_zero();
     void commit() const;
 
@@ -53,6 +55,7 @@ private:
     struct Write {
         int64_t element;
         uint32_t bits;
+        int size;
     };
 
     graph::Tensor tensor_;
@@ -80,6 +83,8 @@ void compute(const graph::Attention& op, Inputs in, Outputs out);
 void compute(const graph::Convolve& op, Inputs in, Outputs out);
 void compute(const graph::Scan& op, Inputs in, Outputs out);
 void compute(const graph::DeltaRule& op, Inputs in, Outputs out);
+
+void compute(const graph::Strided& op, Inputs in, Outputs out);
 
 double sigmoid(double x);
 double dot(std::span<const double> a, std::span<const double> b);

@@ -45,7 +45,7 @@ void Output::set(int64_t row, int64_t column, double value) {
 
 void Output::set_bits(int64_t row, int64_t column, uint32_t bits) {
     require(row >= 0 && row < tensor_.rows, "the reference would write row ", row, " of ", tensor_.rows);
-    writes_.push_back({row * tensor_.stride + column, bits});
+    writes_.push_back({row * tensor_.stride + column, bits, info(tensor_.type).bytes});
 }
 
 void Output::set_zero() {
@@ -55,8 +55,7 @@ void Output::set_zero() {
 }
 
 void Output::commit() const {
-    const size_t size = info(tensor_.type).bytes;
-    for (const Write& write : writes_) std::memcpy(data_ + write.element * size, &write.bits, size);
+    for (const Write& write : writes_) std::memcpy(data_ + write.element * write.size, &write.bits, write.size);
 }
 
 void run(const graph::Node& node, std::span<std::byte* const> inputs, std::span<std::byte* const> outputs) {

@@ -103,7 +103,8 @@ INSTANTIATE_TEST_SUITE_P(, Aliasing, testing::Values("webgpu", "cpu"), backend_n
 
 void check_every_operator(Device& device, Layout layout) {
     const std::vector<Subject> all = subjects();
-    ASSERT_EQ(all.size(), std::variant_size_v<graph::Operator>);
+    ASSERT_EQ(all.size() + 1, std::variant_size_v<graph::Operator>)
+        << "all but Strided, which the plug-in's tests cover";
     Executor executor({.poison = true});
     for (const Subject& subject : all) {
         Fixture f(device);

@@ -112,6 +112,8 @@ void add_split_model(Fixture& f, Device& gpu, Device& cpu, int rows) {
 }
 
 TEST_F(Planning, OnlyALongPromptStreamsTheCpusWeights) {
+    // Kernels with cooperative matrices take a software driver seconds to compile.
+    device = std::make_unique<FaultyDevice>(open_device("vulkan", {.matrix = true}));
     const auto cpu = open_device("cpu");
     Executor executor({.poison = true, .stream_through = device.get()});
     for (const int rows : {1, 40}) {

@@ -157,11 +157,11 @@ TEST_F(Plans, EachAllocationMayFailAndTheNextRunIsRight) {
 }
 
 TEST_F(Plans, ALongKernelIsSpreadOverSubmissions) {
-    // The table allows a million positions, and the plan must be safe for that depth, though these rows are shallow.
+    // The table allows 16 million positions, and the plan must be safe for that depth, though these rows are shallow.
     Fixture f(*device);
-    const check::Batch batch(f, {{{0, 256}}, 0, 16384});
-    f.keep(graph::Attention{8, 2, 64, 64, 0.3F},
-           {f.input(256, 512), batch.cache(2, 64, 0, true), batch.cache(2, 64, 0, true), batch.places, batch.pages});
+    const check::Batch batch(f, {{{0, 1}, {70, 1}, {9, 1}, {200, 1}}, 0, 1 << 18});
+    f.keep(graph::Attention{8, 2, 64, 64, 0.3F, 0, 0, 1},
+           {f.input(4, 512), batch.cache(2, 64, 0, true), batch.cache(2, 64, 0, true), batch.places, batch.pages});
     Executor executor;
     EXPECT_EQ(failure_of(f, executor, check::tolerance::attention), "");
     EXPECT_GE(device->counts.submissions, 3);

@@ -6,6 +6,8 @@
 namespace millrace::cpu {
 namespace {
 
+void run(const graph::Strided& /*op*/, const Call& /*call*/) { fail("strided operators run only on GPUs"); }
+
 std::vector<View> views_of(const std::vector<graph::Tensor>& tensors, std::span<std::byte* const> addresses) {
     require(tensors.size() == addresses.size(), "cpu: ", addresses.size(), " addresses were given for ", tensors.size(),
             " operands");

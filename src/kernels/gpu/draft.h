@@ -46,6 +46,8 @@ public:
         launch_.flops += flops;
     }
 
+    void at_worst(double times) { launch_.worst_case = times; }
+
     /// `build` runs later, if at all, so it captures by value.
     Launch finish(int64_t groups, int threads, std::function<void(Kernel&)> build);
 

@@ -44,6 +44,7 @@ struct Launch {
     /// The least that it must move and compute.
     double bytes = 0;
     double flops = 0;
+    double worst_case = 1;  ///< times those, where they depend on data
 };
 
 }  // namespace millrace::gpu

@@ -15,6 +15,7 @@ Context::Context(Draft& draft, const Attending& job)
     const double depth = std::min(job.pages.columns * graph::page_cells / 3, op.window > 0 ? op.window : INT32_MAX);
     const double sizes = op.key_head + op.value_head;
     draft.costs(2 * sizes * op.kv_heads * depth * job.pages.rows, 2 * sizes * op.heads * depth * job.output.rows);
+    draft.at_worst(3);
 }
 
 F32 Context::capped(F32 score) const { return op.softcap > 0 ? softcap(score, op.softcap) : score; }
