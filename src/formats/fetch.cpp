@@ -13,12 +13,11 @@ namespace {
 
 std::string stamp_of(const RemoteFile& file) { return cat(file.path, ' ', file.digest, '\n'); }
 
-/// Relative paths, down to the folders that hold a model's shards or modules.
+/// Relative paths, with those in the folders that hold a model's shards.
 std::vector<std::string> files_under(const std::string& folder) {
     std::vector<std::string> paths;
     for (const std::string& name : os::list_folder(folder)) {
         paths.push_back(name);
-        if (name.starts_with('.') || name == "lost+found") continue;
         for (const std::string& inner : os::list_folder(cat(folder, '/', name))) paths.push_back(cat(name, '/', inner));
     }
     return paths;
@@ -158,7 +157,8 @@ std::string fetch(const HubName& name, const Progress& progress) {
 std::string convert_folder(const std::string& folder, const Progress& progress) {
     const std::string source = os::real_path(folder);
     std::string stamp;
-    for (const std::string& name : files_under(source)) {
+    for (const std::string& entry : os::list_folder(source)) {
+        const std::string name = entry.ends_with("_Pooling") ? entry + "/config.json" : entry;
         const std::string path = cat(source, '/', name);
         if (is_converted_from(name)) stamp += cat(name, ' ', os::file_size(path), ' ', os::modified_time(path), '\n');
     }

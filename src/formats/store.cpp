@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/os.h"
 #include "formats/convert/convert.h"
+#include "formats/hub/choice.h"
 #include "formats/hub/digest.h"
 #include "formats/hub/repository.h"
 #include "formats/names.h"
@@ -51,6 +52,12 @@ std::vector<StoredModel> models_under(const std::string& prefix) {
 }
 
 std::vector<StoredModel> models_of(const std::string& source) { return models_under(key_of(source) + "--"); }
+
+/// A fetched file answers to each name that would choose it on the hub.
+bool has_quant(const StoredModel& model, const std::string& quant) {
+    if (model.quant == quant) return true;
+    return model.converter == 0 ? !choose_gguf({model.file}, quant).paths.empty() : model.quant == quant + "_M";
+}
 
 /// The record goes last, so that a deletion that is cut short can be finished.
 void erase(const StoredModel& model) {
@@ -100,7 +107,7 @@ std::vector<StoredModel> stored_models() { return models_under(""); }
 
 std::optional<StoredModel> find_stored(const std::string& source, const std::string& quant) {
     for (const StoredModel& model : models_of(source)) {
-        const bool named = quant.empty() ? model.is_default : model.quant == quant || model.quant == quant + "_M";
+        const bool named = quant.empty() ? model.is_default : has_quant(model, quant);
         if (named && model.is_ready()) return model;
     }
     return std::nullopt;
@@ -118,7 +125,7 @@ std::vector<StoredModel> remove_stored(const std::string& model) {
         std::vector<StoredModel> models =
             hub_name || source.starts_with('/') ? models_of(source) : std::vector<StoredModel>();
         if (hub_name && !hub_name->quant.empty())
-            std::erase_if(models, [&](const auto& other) { return other.quant != hub_name->quant; });
+            std::erase_if(models, [&](const auto& other) { return !has_quant(other, hub_name->quant); });
         return models;
     };
     require(!named().empty(), model,
