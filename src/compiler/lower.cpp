@@ -48,7 +48,7 @@ std::vector<Lowered> lower(graph::Graph& graph, std::span<const graph::Node> nod
                            const std::vector<bool>& needed_later, const Capabilities& capabilities) {
     const Flow flow(graph, nodes, needed_later);
     std::vector<Lowered> launches;
-    for (Group& group : fuse(flow, capabilities.max_bindings)) {
+    for (Group& group : fuse(flow, capabilities)) {
         gpu::Target target{capabilities, graph, {}};
         std::visit(Emitter{target, flow}, group.work);
         for (gpu::Launch& launch : target.launches) launches.push_back({.launch = std::move(launch)});

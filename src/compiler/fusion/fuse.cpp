@@ -51,8 +51,8 @@ struct Tree {
 
 class Fuser {
 public:
-    Fuser(const Flow& flow, int max_bindings)
-        : flow_(flow), max_bindings_(max_bindings), taken_(flow.size()), summed_(flow.size()) {}
+    Fuser(const Flow& flow, const Capabilities& capabilities)
+        : flow_(flow), capabilities_(capabilities), taken_(flow.size()), summed_(flow.size()) {}
 
     std::vector<Group> run() {
         for (at_ = flow_.size() - 1; at_ >= 0; --at_) {
@@ -152,7 +152,7 @@ private:
                         : input(flow_[node], 3)  ? 2
                                                  : 1;
         }
-        if (sources.empty() || bindings > max_bindings_ || pieces_would_clash(sources[0].first, output))
+        if (sources.empty() || bindings > capabilities_.max_bindings || pieces_would_clash(sources[0].first, output))
             return Elementwise{output};
         std::vector<int> nodes;
         for (const auto& [node, term] : sources) {
@@ -175,7 +175,7 @@ private:
     Work heavy(const std::vector<int>& nodes, const gpu::Output& output) {
         const Node& first = flow_[nodes[0]];
         if (const auto* norm = first.as<graph::Norm>()) {
-            const bool roomy = output.formula.terms.size() == 1 || max_bindings_ >= 10;
+            const bool roomy = output.formula.terms.size() == 1 || capabilities_.max_bindings >= 10;
             return Normalizing{*norm, prologue(first.inputs[0], roomy ? 3 : 1, 1), input(first, 1), input(first, 2),
                                output};
         }
@@ -205,7 +205,7 @@ private:
         const std::optional<int> maker = flow_.fusible(combine.inputs[0], at_);
         const Node* product = maker && flow_[*maker].as<graph::ExpertMatmul>() != nullptr ? &flow_[*maker] : nullptr;
         if (product == nullptr || input(*product, 3) || product->inputs[2].columns != shares.columns ||
-            !gpu::can_combine(product->inputs[0], product->inputs[1], product->inputs[2])) {
+            !gpu::can_combine(capabilities_, product->inputs[0], product->inputs[1], product->inputs[2])) {
             return Combining{combine.inputs[0], shares, output};
         }
         take(*maker);
@@ -359,7 +359,7 @@ private:
         const size_t before = own_.size();
         gpu::Attending fused = job;
         change(fused);
-        if (bindings_of(fused) <= max_bindings_) {
+        if (bindings_of(fused) <= capabilities_.max_bindings) {
             job = fused;
             return;
         }
@@ -389,7 +389,7 @@ private:
     }
 
     const Flow& flow_;
-    int max_bindings_;
+    const Capabilities& capabilities_;
     std::vector<bool> taken_;
     std::vector<bool> summed_;  ///< products that read their input in another shape
     std::vector<Group> groups_;
@@ -400,6 +400,6 @@ private:
 
 }  // namespace
 
-std::vector<Group> fuse(const Flow& flow, int max_bindings) { return Fuser(flow, max_bindings).run(); }
+std::vector<Group> fuse(const Flow& flow, const Capabilities& capabilities) { return Fuser(flow, capabilities).run(); }
 
 }  // namespace millrace::compiler

@@ -54,7 +54,7 @@ struct Group {
 };
 
 /// Groups in an order that has the nodes' effect. Each heavy operator takes in the light ones before and after it,
-/// as far as `max_bindings` lets it.
-std::vector<Group> fuse(const Flow& flow, int max_bindings);
+/// as far as the device's bindings let it.
+std::vector<Group> fuse(const Flow& flow, const Capabilities& capabilities);
 
 }  // namespace millrace::compiler

@@ -50,14 +50,9 @@ public:
         : GpuRecording(context, std::move(commands), timed),
           pool_(context),
           handle_(pool_.begin(VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT)) {
-        VkDescriptorPoolSize size{VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, 1};  // a pool may not be empty
-        for (const Command& command : commands_) size.descriptorCount += command.bindings.size();
-        descriptors_ = {context.device,
-                        vkCreateDescriptorPool,
-                        {.sType = VK_STRUCTURE_TYPE_DESCRIPTOR_POOL_CREATE_INFO,
-                         .maxSets = static_cast<uint32_t>(commands_.size() + 1),
-                         .poolSizeCount = 1,
-                         .pPoolSizes = &size}};
+        size_t bindings = 0;
+        for (const Command& command : commands_) bindings += command.bindings.size();
+        descriptors_ = descriptor_pool(context, commands_.size(), bindings);
         encode(handle_, [&](size_t index) { dispatch(commands_[index]); });
         check(vkEndCommandBuffer(handle_), "record commands");
     }
@@ -65,31 +60,11 @@ public:
     VkCommandBuffer handle() const { return handle_; }
 
 private:
-    VkDescriptorSet describe_bindings(const Command& command) const {
-        const VkDescriptorSetAllocateInfo info{.sType = VK_STRUCTURE_TYPE_DESCRIPTOR_SET_ALLOCATE_INFO,
-                                               .descriptorPool = *descriptors_,
-                                               .descriptorSetCount = 1,
-                                               .pSetLayouts = &*pipeline_of(command).set_layout};
-        VkDescriptorSet set = VK_NULL_HANDLE;
-        check(vkAllocateDescriptorSets(context_.device, &info, &set), "allocate descriptors");
+    void dispatch(const Command& command) const {
         std::vector<VkDescriptorBufferInfo> ranges;
         ranges.reserve(command.bindings.size());
         for (const Range& range : command.bindings) ranges.push_back({handle_of(range), range.offset, range.size});
-        // A write runs on from one binding into the next.
-        const VkWriteDescriptorSet write{.sType = VK_STRUCTURE_TYPE_WRITE_DESCRIPTOR_SET,
-                                         .dstSet = set,
-                                         .descriptorCount = static_cast<uint32_t>(ranges.size()),
-                                         .descriptorType = VK_DESCRIPTOR_TYPE_STORAGE_BUFFER,
-                                         .pBufferInfo = ranges.data()};
-        if (!ranges.empty()) vkUpdateDescriptorSets(context_.device, 1, &write, 0, nullptr);
-        return set;
-    }
-
-    void dispatch(const Command& command) const {
-        const VulkanPipeline& pipeline = pipeline_of(command);
-        VkDescriptorSet set = describe_bindings(command);
-        vkCmdBindPipeline(handle_, VK_PIPELINE_BIND_POINT_COMPUTE, *pipeline.handle);
-        vkCmdBindDescriptorSets(handle_, VK_PIPELINE_BIND_POINT_COMPUTE, *pipeline.layout, 0, 1, &set, 0, nullptr);
+        pipeline_of(command).bind(context_, handle_, *descriptors_, ranges);
         vkCmdDispatch(handle_, command.groups_x, command.groups_y, 1);
     }
 

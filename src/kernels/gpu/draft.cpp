@@ -1,13 +1,6 @@
 #include "kernels/gpu/draft.h"
 
-#include <cstdlib>
-
 namespace millrace::gpu {
-
-int tunable(const char* name, int value) {
-    const char* text = std::getenv(cat("T_", name).c_str());
-    return text != nullptr ? std::atoi(text) : value;
-}
 
 int Draft::bind(const char* name, const Operand& operand) {
     const auto same = [&](const Operand& other) {

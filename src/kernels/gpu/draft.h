@@ -71,6 +71,4 @@ struct Target {
     Tensor scratch(int rows, int columns) const { return graph.temporary(Type::F32, rows, columns); }
 };
 
-int tunable(const char* name, int value);
-
 }  // namespace millrace::gpu

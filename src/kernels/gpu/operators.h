@@ -40,7 +40,7 @@ struct Experts {
 /// Products of the same rows. With experts, there is one product.
 void multiply(Target& target, const Multiplicand& x, const std::vector<Product>& products, const Experts& experts);
 /// Whether `multiply` can take Experts::shares with these.
-bool can_combine(const Tensor& weights, const Tensor& x, const Tensor& ids);
+bool can_combine(const Capabilities& capabilities, const Tensor& weights, const Tensor& x, const Tensor& ids);
 
 void route(Target& target, const graph::Node& node);
 void combine(Target& target, const Tensor& results, const Tensor& weights, const Output& output);

@@ -222,8 +222,7 @@ private:
 
 void recur(Target& target, Draft& draft, const Recurrence& op, const Tensor& run_table, int rows) {
     const Runs runs(draft, run_table, rows);
-    Shape shape{.lanes = std::min(
-                    power_above(divide_up(op.size, rows > 2 * run_table.rows ? tunable("scan_span", 32) : 16)), 32)};
+    Shape shape{.lanes = std::min(power_above(divide_up(op.size, rows > 2 * run_table.rows ? 32 : 16)), 32)};
     shape.quads = divide_up(op.size, 4 * shape.lanes);
     shape.lines = threads / shape.lanes;
     const int room = (target.capabilities.shared_bytes - Kernel::reduction_bytes) / 4 / Recur::staged_words(shape);

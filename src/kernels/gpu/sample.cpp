@@ -249,8 +249,7 @@ void sample(Target& target, const graph::Node& node) {
     const View tops = second.read("maxima", maxima);
     const View settings = second.read("settings", node.inputs[1]);
     const View tokens = second.write("tokens", node.outputs[0]);
-    const int threads =
-        target.threads(target.capabilities.shared_bytes >= 32768 ? tunable("sample_threads", 1024) : 256);
+    const int threads = target.threads(target.capabilities.shared_bytes >= 32768 ? 1024 : 256);
     target.launches.push_back(second.finish(rows, threads, [=](Kernel& k) {
         const U32 token = Sampler(k, logits, settings).run(tops);
         k.when(k.thread() == 0, [&] { tokens.words().store(k.group_id() * tokens.stride, token); });

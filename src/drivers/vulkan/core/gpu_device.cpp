@@ -5,7 +5,7 @@
 #include "base/error.h"
 #include "base/numbers.h"
 #include "device/checks.h"
-#include "drivers/vulkan/core/shader.h"
+#include "drivers/vulkan/core/courier.h"
 
 namespace millrace::vulkan {
 namespace {
@@ -41,6 +41,7 @@ struct GpuDevice::Batch {
     size_t staged = 0;
     std::vector<Read> reads;
     std::unique_ptr<Submission> submission;
+    std::unique_ptr<Courier> courier;
     VkFence fence = VK_NULL_HANDLE;
 };
 
@@ -147,8 +148,28 @@ void GpuDevice::write(const Range& target, const void* source) {
     }
 }
 
+// Only after a recording: then the card is running kernels anyway.
+bool GpuDevice::read_by_kernel(const Range& source, void* target) {
+    if (!batch().recording) return false;
+    const size_t offset = stage(source.size);
+    Batch& open = batch();
+    if (!read_back_) read_back_ = std::make_unique<VulkanPipeline>(context_, Courier::source());
+    if (!open.courier) open.courier = std::make_unique<Courier>(context_);
+    if (open.courier->full()) return false;
+    guarded([&] {
+        open.submission->transfer([&](VkCommandBuffer commands) {
+            open.courier->carry(commands, *read_back_, source, open.staging->handle(), offset);
+        });
+    });
+    open.reads.push_back({offset, source.size, target});
+    open.transfers.push_back({source, {}});
+    open.unordered = 0;
+    return true;
+}
+
 void GpuDevice::read(const Range& source, void* target) {
     check_range(source);
+    if (source.size > 0 && source.size <= Courier::most_bytes && read_by_kernel(source, target)) return;
     for (size_t done = 0; done < source.size; done += staging_bytes) {
         const Range part{source.buffer, source.offset + done, std::min(staging_bytes, source.size - done)};
         const VkBufferCopy region{part.offset, stage(part.size), part.size};
@@ -181,7 +202,7 @@ void GpuDevice::flush() {
     guarded([&] {
         if (!open_->reads.empty()) {
             open_->submission->transfer(
-                [](VkCommandBuffer commands) { barrier(commands, transfer_stage, host_stage); });
+                [](VkCommandBuffer commands) { barrier(commands, compute_stage | transfer_stage, host_stage); });
         }
         open_->fence = open_->submission->send();
     });
@@ -194,9 +215,10 @@ void GpuDevice::retire_oldest() {
         context_.wait(oldest.fence);
         for (const Read& read : oldest.reads) oldest.staging->get(read.offset, read.target, read.size);
         oldest.submission->reset();
+        if (oldest.courier) oldest.courier->reset();
     });
     if (oldest.staging) spare_staging_.push_back(std::move(oldest.staging));
-    oldest = {.submission = std::move(oldest.submission)};
+    oldest = {.submission = std::move(oldest.submission), .courier = std::move(oldest.courier)};
     spare_batches_.push_back(std::move(in_flight_.front()));
     in_flight_.pop_front();
     ++retired_;

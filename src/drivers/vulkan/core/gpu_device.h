@@ -4,6 +4,7 @@
 
 #include "device/backend.h"
 #include "drivers/vulkan/core/memory.h"
+#include "drivers/vulkan/core/shader.h"
 
 namespace millrace::vulkan {
 
@@ -52,10 +53,12 @@ private:
     size_t stage(size_t bytes);
     std::unique_ptr<VulkanBuffer> take_staging();
     void transfer(const Range& source, const Range& target, const Submission::Encoder& encode);
+    bool read_by_kernel(const Range& source, void* target);
     void flush();
     void retire_oldest();
     void guarded(const std::function<void()>& step);
 
+    std::unique_ptr<VulkanPipeline> read_back_;
     std::unique_ptr<Batch> open_;
     std::deque<std::unique_ptr<Batch>> in_flight_;
     std::vector<std::unique_ptr<Batch>> spare_batches_;

@@ -25,13 +25,13 @@ VulkanBuffer::VulkanBuffer(const Allocator& allocator, size_t bytes, Place place
     : GpuBuffer(bytes), allocator_(allocator.handle_) {
     VkBufferCreateInfo buffer{.sType = VK_STRUCTURE_TYPE_BUFFER_CREATE_INFO,
                               .size = std::max<size_t>(bytes, 4),
-                              .usage = VK_BUFFER_USAGE_TRANSFER_SRC_BIT | VK_BUFFER_USAGE_TRANSFER_DST_BIT};
+                              .usage = VK_BUFFER_USAGE_TRANSFER_SRC_BIT | VK_BUFFER_USAGE_TRANSFER_DST_BIT |
+                                       VK_BUFFER_USAGE_STORAGE_BUFFER_BIT};
     VmaAllocationCreateInfo memory{};
     if (place == Place::Staging) {
         memory.flags = VMA_ALLOCATION_CREATE_MAPPED_BIT | VMA_ALLOCATION_CREATE_HOST_ACCESS_RANDOM_BIT;
         memory.usage = VMA_MEMORY_USAGE_AUTO_PREFER_HOST;
     } else {
-        buffer.usage |= VK_BUFFER_USAGE_STORAGE_BUFFER_BIT;
         // Past its budget, or out of its own heap, a card would work across the bus: slowly, and without a word.
         memory.flags = VMA_ALLOCATION_CREATE_WITHIN_BUDGET_BIT;
         memory.usage = VMA_MEMORY_USAGE_AUTO_PREFER_DEVICE;

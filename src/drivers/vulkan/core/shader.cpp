@@ -162,6 +162,36 @@ VulkanPipeline::VulkanPipeline(const Context& context, Source compiled)
     std::string().swap(source.text);
 }
 
+void VulkanPipeline::bind(const Context& context, VkCommandBuffer commands, VkDescriptorPool pool,
+                          std::span<const VkDescriptorBufferInfo> ranges) const {
+    const VkDescriptorSetAllocateInfo info{.sType = VK_STRUCTURE_TYPE_DESCRIPTOR_SET_ALLOCATE_INFO,
+                                           .descriptorPool = pool,
+                                           .descriptorSetCount = 1,
+                                           .pSetLayouts = &*set_layout};
+    VkDescriptorSet set = VK_NULL_HANDLE;
+    check(vkAllocateDescriptorSets(context.device, &info, &set), "allocate descriptors");
+    // A write runs on from one binding into the next.
+    const VkWriteDescriptorSet write{.sType = VK_STRUCTURE_TYPE_WRITE_DESCRIPTOR_SET,
+                                     .dstSet = set,
+                                     .descriptorCount = static_cast<uint32_t>(ranges.size()),
+                                     .descriptorType = VK_DESCRIPTOR_TYPE_STORAGE_BUFFER,
+                                     .pBufferInfo = ranges.data()};
+    if (!ranges.empty()) vkUpdateDescriptorSets(context.device, 1, &write, 0, nullptr);
+    vkCmdBindPipeline(commands, VK_PIPELINE_BIND_POINT_COMPUTE, *handle);
+    vkCmdBindDescriptorSets(commands, VK_PIPELINE_BIND_POINT_COMPUTE, *layout, 0, 1, &set, 0, nullptr);
+}
+
+// A pool may not be empty.
+Owned<VkDescriptorPool, vkDestroyDescriptorPool> descriptor_pool(const Context& context, size_t sets, size_t bindings) {
+    const VkDescriptorPoolSize size{VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, static_cast<uint32_t>(bindings + 1)};
+    return {context.device,
+            vkCreateDescriptorPool,
+            {.sType = VK_STRUCTURE_TYPE_DESCRIPTOR_POOL_CREATE_INFO,
+             .maxSets = static_cast<uint32_t>(sets + 1),
+             .poolSizeCount = 1,
+             .pPoolSizes = &size}};
+}
+
 const VulkanPipeline& pipeline_of(const Command& command) {
     require(command.pipeline != nullptr, "a command for a GPU has no kernel");
     return static_cast<const VulkanPipeline&>(*command.pipeline);

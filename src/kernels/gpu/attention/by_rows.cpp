@@ -21,25 +21,20 @@ Plan plan_rows(const Target& target, const Attending& job) {
     const int rows = job.output.rows;
     const int depth = std::min(job.pages.columns * graph::page_cells, op.window > 0 ? op.window : INT32_MAX);
     // Splitting costs a stage to merge, which a shallow context does not earn back.
-    const bool deep = depth > tunable("at_deep", 512);
+    const bool deep = depth > 512;
     Plan plan{
         .lanes = power_above(graph::padded_head(std::max(op.key_head, op.value_head)) / 8), .heads = 1, .splits = 1};
-    const int most_heads =
-        std::min(tunable("at_heads", rows > 1 ? 4 : 2), target.capabilities.shared_bytes / 8 / (32 * plan.lanes) - 1);
+    const int most_heads = std::min(rows > 1 ? 4 : 2, target.capabilities.shared_bytes / 8 / (32 * plan.lanes) - 1);
     for (int heads = 2; heads <= most_heads; ++heads) {
         if (op.heads / op.kv_heads % heads == 0 && (deep || rows * op.heads / heads >= units * 3 / 4))
             plan.heads = heads;
     }
     const int workgroups = rows * op.heads / plan.heads;
-    const int wanted = workgroups > 2 * units ? 128
-                       : plan.heads > 1       ? tunable("at_shared", 256)
-                                              : tunable("at_threads", 256);
+    const int wanted = workgroups > 2 * units ? 128 : 256;
     plan.threads = std::min(target.threads(std::max(wanted, plan.lanes)),
                             power_below(target.capabilities.shared_bytes / (plan.lanes < 8 ? 96 : 48)));
-    plan.cells = deep || rows > 32 ? tunable("at_deep_cells", 4) : tunable("at_cells", 2);
-    if (deep)
-        plan.splits =
-            std::clamp(tunable("at_fill", 4) * units / workgroups, 1, std::min(64, divide_up(depth, plan.chunk())));
+    plan.cells = deep || rows > 32 ? 4 : 2;
+    if (deep) plan.splits = std::clamp(4 * units / workgroups, 1, std::min(64, divide_up(depth, plan.chunk())));
     return plan;
 }
 

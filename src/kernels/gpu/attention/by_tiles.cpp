@@ -304,8 +304,8 @@ std::optional<Plan> plan_tiles(const Capabilities& capabilities, const Attending
     if (capabilities.subgroup % m != 0 || n % 8 != 0 || k % 8 != 0 ||
         std::max(job.op.key_head, job.op.value_head) > 256)
         return std::nullopt;
-    for (const int cells : {tunable("fa_cells", 32), 32, 16}) {
-        const Plan plan(capabilities, job.op, tunable("fa_subgroups", 4), cells);
+    for (const int cells : {32, 16}) {
+        const Plan plan(capabilities, job.op, 4, cells);
         if (cells % std::max(n, k) == 0 && cells / plan.lanes >= 8 && plan.threads <= capabilities.max_threads &&
             16 * plan.quads + 256 <= capabilities.shared_bytes) {
             return plan;

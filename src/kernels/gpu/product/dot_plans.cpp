@@ -8,6 +8,21 @@ namespace {
 
 using Reading = DotPlan::Reading;
 
+/// Threads that a compute unit is taken to hold at 64 registers each.
+constexpr int resident_threads = 1024;
+constexpr int most_slices = 64;
+/// Workgroups that stage their own rows all repeat that work. Past this many columns on each unit, a stage of its
+/// own costs less.
+constexpr int most_repeated_columns = 20000;
+constexpr int most_self_staged_tokens = 4;
+
+int tokens_at_a_time(const Work& work, bool quantized) {
+    const int most = quantized ? 16 : 8;
+    if (work.kind == Work::Kind::Chosen) return 1;
+    const int wanted = work.kind == Work::Kind::Grouped ? power_above(work.rows / work.experts) : work.rows;
+    return wanted > 2 * most ? most : divide_up(wanted, divide_up(wanted, most));
+}
+
 class Planner {
 public:
     Planner(const Target& target, const Work& work, std::span<const Piece> pieces, const Staged& form)
@@ -17,35 +32,37 @@ public:
           form_(form),
           streams_(pieces[0].streams()),
           groups_(form.groups / work.folds()),
-          quantized_(form.form == Form::Bytes) {
-        const int most = tunable("dot_tokens", quantized_ ? 16 : 8);
-        const int wanted = work.kind == Work::Kind::Chosen    ? 1
-                           : work.kind == Work::Kind::Grouped ? power_above(work.rows / work.experts)
-                                                              : work.rows;
-        tokens_ = wanted > 2 * most ? most : divide_up(wanted, divide_up(wanted, most));
-        lots_ = work.kind == Work::Kind::Grouped ? work.experts : divide_up(work.rows, tokens_);
-    }
+          quantized_(form.form == Form::Bytes),
+          tokens_(tokens_at_a_time(work, quantized_)),
+          lots_(work.kind == Work::Kind::Grouped ? work.experts : divide_up(work.rows, tokens_)) {}
 
     DotPlan plan(bool may_stage) const {
-        std::optional<DotPlan> plan = tokens_ <= tunable("dot_even", 16) ? one_wave() : std::nullopt;
-        if (!plan) plan = many_waves();
-        plan->ahead = tunable(streams_ == 1 ? "ahead1" : "ahead2", streams_ == 1) != 0;
-        DotPlan whole = *plan;
-        whole.reading = Reading::Whole;
-        // Every workgroup repeats the staging. Past this many columns on each unit, a stage of its own costs less.
-        const int64_t columns =
-            divide_up<int64_t>(workgroups(whole), target_.compute_units()) * tokens_ * form_.groups * group_size;
-        if (may_stage && work_.kind != Work::Kind::Grouped && tokens_ <= 4 && columns <= tunable("dot_self", 20000) &&
-            fits(whole))
-            return whole;
-        if (tokens_ < tunable("dot_window", 2)) return *plan;
-        DotPlan window = *plan;
+        if (may_stage && work_.kind != Work::Kind::Grouped && tokens_ <= most_self_staged_tokens) {
+            // Two streams leave no registers to fetch ahead. Several smaller workgroups on a unit make up for that,
+            // as one computes while another waits.
+            const bool small_first = streams_ > 1 && work_.kind == Work::Kind::Dense;
+            for (int threads = small_first ? 256 : resident_threads; threads <= resident_threads; threads *= 2) {
+                DotPlan whole = shape(threads);
+                whole.reading = Reading::Whole;
+                const int64_t each = divide_up<int64_t>(workgroups(whole), target_.compute_units());
+                if (each * tokens_ * form_.groups * group_size <= most_repeated_columns && fits(whole)) return whole;
+            }
+        }
+        const DotPlan direct = shape(resident_threads);
+        DotPlan window = direct;
         window.reading = Reading::Window;
         while (!fits(window) && window.batch > 1) window.batch /= 2;
-        return window.slices * window.batch % 2 == 0 && fits(window) ? window : *plan;
+        return tokens_ > 1 && window.slices * window.batch % 2 == 0 && fits(window) ? window : direct;
     }
 
 private:
+    DotPlan shape(int threads) const {
+        const std::optional<DotPlan> even = one_wave(threads);
+        return even ? *even : work_.folds() > 1 ? folded() : many_waves();
+    }
+
+    DotPlan with_lanes(int lanes) const { return {.tokens = tokens_, .lanes = lanes, .folds = work_.folds()}; }
+
     int64_t workgroups(const DotPlan& plan) const {
         int64_t count = 0;
         for (const Piece& piece : pieces_) count += static_cast<int64_t>(plan.workgroups(piece)) * lots_;
@@ -58,88 +75,66 @@ private:
         const int row = plan.reading == Reading::Whole ? form_.words + squares
                                                        : 2 * Staged(form_.form, plan.slices * plan.batch).words;
         const int words = row * tokens_ + plan.meeting(capabilities, streams_) * streams_ * plan.threads();
-        return 4 * words + Decoder::shared_bytes * std::ssize(pieces_) <= capabilities.shared_bytes;
+        return 4 * words + Decoder::shared_bytes * (std::ssize(pieces_) + 1) <= capabilities.shared_bytes;
     }
 
     /// As many groups at a time as there are registers for, as long as the slices get nearly equal shares.
-    int batch_for(int slices, int lines) const {
-        const int groups = groups_;
-        const auto cost = [&](int batch) { return round_up(groups, slices * batch); };
-        int batch = quantized_
-                        ? std::max(1, (tokens_ == 1   ? (streams_ == 1 ? tunable("batch1", 2) : tunable("batch2", 4))
-                                       : tokens_ <= 4 ? tunable("dot_batch4", 2)
-                                                      : tunable("dot_batch16", 2)) /
-                                          lines)
-                        : 1;
-        while (batch > 1 && (groups % batch != 0 || cost(batch) * 8 > cost(1) * 9)) batch /= 2;
-        return batch;
+    void choose_batch(DotPlan& plan) const {
+        const int slices = plan.slices / plan.folds;
+        const auto cost = [&](int batch) { return round_up(groups_, slices * batch); };
+        const int in_flight = tokens_ == 1 ? 2 * streams_ : 2;
+        plan.batch = quantized_ ? std::max(1, in_flight / (plan.sets * streams_)) : 1;
+        if (groups_ % plan.batch != 0 || cost(plan.batch) * 8 > cost(1) * 9) plan.batch = 1;
     }
 
-    /// One full workgroup on each compute unit, with equal shares of the rows: all start at once and end together,
-    /// and each unit stages the activations once.
-    std::optional<DotPlan> one_wave() const {
-        const int resident = tokens_ > 4  ? tunable("dot_resident16", 512)
-                             : quantized_ ? tunable(streams_ == 1 ? "resident1" : "resident2", 1024)
-                                          : 512;
-        const int threads = target_.threads(std::min(resident, tunable(streams_ == 1 ? "threads1" : "threads2", 1024)));
-        const int sets = tokens_ > 4 ? std::max(1, tunable("dot_lines", 1) / streams_) : 1;
-        DotPlan plan{.tokens = tokens_, .lanes = 8, .sets = sets, .folds = work_.folds(), .reading = Reading::Direct};
+    /// Workgroups that just fill the device, with equal shares of the rows: all start at once and end together.
+    std::optional<DotPlan> one_wave(int wanted_threads) const {
+        const int resident = tokens_ > 4 || !quantized_ ? resident_threads / 2 : resident_threads;
+        const int threads = target_.threads(std::min(resident, wanted_threads));
+        DotPlan plan = with_lanes(8);
         while (workgroups(plan) > static_cast<int64_t>(target_.compute_units()) * (resident / threads)) {
             plan.lanes += 8;
-            if (plan.lanes > threads / tunable("dot_tall", 2)) return std::nullopt;
+            if (plan.lanes > threads / 2) return std::nullopt;
         }
-        if (plan.lanes > threads / 4) plan.lanes = round_up(plan.lanes, 32);
-        return sliced(plan, threads) ? std::optional(plan) : std::nullopt;
+        if (plan.lanes > threads / 4) plan.lanes = round_up(plan.lanes, tile_rows);
+        return slice(plan, threads) ? std::optional(plan) : std::nullopt;
     }
 
     /// Gives the plan the fewest slices that take as few turns as `threads` allow, in whole subgroups.
-    bool sliced(DotPlan& plan, int threads) const {
+    bool slice(DotPlan& plan, int threads) const {
         const int width = plan.lanes * plan.folds;
         const int subgroup = std::max(8, target_.capabilities.subgroup);
         const int step = subgroup / std::gcd(subgroup, width);
-        const int most =
-            std::min({threads / width, tunable("dot_slices", 64) / plan.folds, round_up(groups_, step)}) / step * step;
+        const int most = std::min({threads / width, most_slices / plan.folds, round_up(groups_, step)}) / step * step;
         if (most == 0) return false;
         const bool even = power_below(most) * 4 >= most * 3 && groups_ % power_below(most) == 0;
-        const int slices = even ? power_below(most) : round_up(divide_up(groups_, divide_up(groups_, most)), step);
-        plan.slices = slices * plan.folds;
-        plan.batch = batch_for(slices, plan.sets * streams_);
+        const int turns = divide_up(groups_, most);
+        plan.slices = plan.folds * (even ? power_below(most) : round_up(divide_up(groups_, turns), step));
+        choose_batch(plan);
         return true;
     }
 
+    DotPlan folded() const {
+        DotPlan plan = with_lanes(tile_rows);
+        if (slice(plan, target_.threads(256))) return plan;
+        // Only subgroups wider than a tile get here.
+        plan.lanes = target_.capabilities.subgroup;
+        plan.slices = plan.folds;
+        return plan;
+    }
+
     DotPlan many_waves() const {
-        DotPlan plan{
-            .tokens = tokens_, .lanes = tile_rows, .sets = 1, .folds = work_.folds(), .reading = Reading::Direct};
-        if (plan.folds > 1) {
-            if (!sliced(plan, target_.threads(256)))
-                plan = {.tokens = 1,
-                        .lanes = 64,
-                        .sets = 1,
-                        .slices = plan.folds,
-                        .batch = 1,
-                        .folds = plan.folds,
-                        .reading = Reading::Direct};
-            return plan;
-        }
+        DotPlan plan = with_lanes(tile_rows);
         const int units = target_.compute_units();
-        // With many tokens, loading activations is the cost, and each load should serve several rows.
-        const int lines = tokens_ < 8               ? 1
-                          : lots_ > 2 && quantized_ ? tunable("dot_lines512", 4)
-                                                    : tunable("dot_lines", 2);
-        while (plan.sets * streams_ < lines && workgroups(plan) * 10 >= units * 18) plan.sets *= 2;
-        while (plan.lanes > 8 && workgroups(plan) * 10 <= units * 6) plan.lanes /= 2;
-        if (plan.sets * streams_ < lines && plan.lanes > 8) {
-            plan.lanes /= 2;
-            plan.sets *= 2;
-        }
+        // With many tokens, each load of an activation should serve several rows.
+        const int lines = tokens_ < 8 ? 1 : lots_ > 2 && quantized_ ? 4 : 2;
+        while (plan.sets * streams_ < lines && workgroups(plan) * 10 >= units * 18L) plan.sets *= 2;
         const int sums = tokens_ * plan.sets * streams_;
-        const int resident = sums >= 32 ? tunable("dot_many", 512) : sums >= 8 ? 768 : 1024;
-        const auto share = static_cast<int>(
-            std::clamp<int64_t>(units * resident * 11L / 10 / workgroups(plan), tunable("dot_least", 128), resident));
-        plan.slices =
-            std::max(std::min({target_.threads(power_below(share)) / plan.lanes, 64, power_above(form_.groups)}),
-                     64 / plan.lanes);
-        plan.batch = batch_for(plan.slices, plan.sets * streams_);
+        const int resident = sums >= 32 ? resident_threads / 2 : resident_threads;
+        const int64_t share = std::clamp<int64_t>(11L * units * resident / 10 / workgroups(plan), 128, resident);
+        const int threads = target_.threads(power_below(static_cast<int>(share)));
+        plan.slices = std::max(std::min(threads / plan.lanes, power_above(groups_)), 2);
+        choose_batch(plan);
         return plan;
     }
 

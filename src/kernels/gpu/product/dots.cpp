@@ -140,7 +140,8 @@ private:
         }
         k_.long_loop("batch", slice_, batches_, slices_, [&](U32 batch) {
             const auto words = fetched();
-            const bool ahead = plan_.ahead;
+            // Fetching ahead takes a second set of registers, which two streams cannot spare.
+            const bool ahead = streams_ == 1;
             if (!ahead) sums.add(words, batch, x, fold + batch);
             k_.when(batch + slices_ < batches_, [&] { fetch(part, batch + slices_); });
             if (ahead) sums.add(words, batch, x, fold + batch);
@@ -260,7 +261,7 @@ Launch dot_product(const DotPlan& plan, const Work& work, std::span<const Piece>
     std::string name = work.kind == Work::Kind::Dense ? "dots" : "expert_dots";
     for (const Piece& piece : pieces) name += '_' + describe(piece);
     Draft draft(plan.tokens > 1 ? cat(name, "_by_", plan.tokens) : name);
-    draft.fix(plan.lanes, plan.sets, plan.slices, plan.batch, plan.ahead, plan.folds, static_cast<int>(plan.reading));
+    draft.fix(plan.lanes, plan.sets, plan.slices, plan.batch, plan.folds, static_cast<int>(plan.reading));
     const Common common{plan, form, staged ? std::nullopt : std::optional(Stager(draft, x, form)),
                         draft.read("staged", staged)};
     const Lots lots(draft, work, pieces[0], plan.tokens);

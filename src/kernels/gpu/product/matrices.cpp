@@ -1,5 +1,6 @@
 // The product by cooperative matrices. Each step, the workgroup decodes a slab of weights and copies one of
-// activations into workgroup memory, while the loads of the next step are in flight.
+// activations into workgroup memory, while the loads of the next step are in flight. A second slab would save a
+// barrier, but the 48 KiB that Vulkan offers are better spent on a deeper one.
 #include "kernels/gpu/product/parts.h"
 
 namespace millrace::gpu {
@@ -16,10 +17,10 @@ struct Geometry {
         : shape(*capabilities.matrix),
           threads(plan.across_tokens * plan.across_rows * plan.across_depth * capabilities.subgroup),
           line(4 * plan.groups + 1),
-          stage((plan.tokens + plan.rows) * line),
+
           strip_line(plan.rows / 4 + 1),
           strip(shape.m * strip_line),
-          quads(std::max(plan.stages * stage, plan.across_tokens * plan.across_depth * strip)),
+          quads(std::max((plan.tokens + plan.rows) * line, plan.across_tokens * plan.across_depth * strip)),
           token_fragments(plan.tokens / plan.across_tokens / shape.m),
           row_fragments(plan.rows / plan.across_rows / shape.n),
           depth_fragments(plan.groups * group_size / plan.across_depth / shape.k) {}
@@ -27,7 +28,7 @@ struct Geometry {
     MatrixShape shape;
     int threads;
     int line;  ///< odd, so that a fragment's rows lie in different banks
-    int stage;
+
     int strip_line;
     int strip;  ///< the sums of one fragment of tokens, on their way out
     int quads;
@@ -71,29 +72,13 @@ public:
         activations_ = k_.vars<Quad>("activations", static_cast<int>(sources_.size()), make_quad(0, 0, 0, 0));
         fetch(0);
         k_.barrier();
-        const auto fetch_if_any = [&](U32 step) { k_.when(step < steps, [&] { fetch(step); }); };
-        if (plan_.stages == 1) {
-            k_.long_loop("step", 0, steps, 1, [&](U32 step) {
-                stage(step, 0);
-
-                k_.barrier();
-                fetch_if_any(step + 1);
-                multiply(sums, 0);
-                k_.barrier();
-            });
-        } else {
-            stage(0, 0);
-            fetch(std::min(1, steps - 1));
+        k_.long_loop("step", 0, steps, 1, [&](U32 step) {
+            stage(step);
             k_.barrier();
-            k_.long_loop("step", 0, steps, 1, [&](U32 step) {
-                const auto advance = [&] {
-                    stage(min(step + 1, steps - 1), (step + 1) % 2 * geometry_.stage);
-                    fetch_if_any(step + 2);
-                };
-                multiply(sums, step % 2 * geometry_.stage, advance);
-                k_.barrier();
-            });
-        }
+            k_.when(step + 1 < steps, [&] { fetch(step + 1); });
+            multiply(sums);
+            k_.barrier();
+        });
         for (int fragment = 0; fragment < geometry_.token_fragments; ++fragment) finish(sums, fragment);
     }
 
@@ -121,17 +106,16 @@ private:
         });
     }
 
-    void stage(U32 step, U32 start) {
+    void stage(U32 step) {
         const int width = 4 * plan_.groups;
         for (int i = 0; i < std::ssize(sources_); ++i) {
             const U32 item = k_.thread() + i * k_.threads();
-            when_below(k_, item, plan_.tokens * width, (i + 1) * k_.threads(), [&] {
-                slab_.store_quad(start + item / width * geometry_.line + item % width, activations_[i]);
-            });
+            when_below(k_, item, plan_.tokens * width, (i + 1) * k_.threads(),
+                       [&] { slab_.store_quad(item / width * geometry_.line + item % width, activations_[i]); });
         }
         when_decoding([&] {
             const std::vector<U32> fetched = values_of(weights_);
-            const U32 at = start + (weight_row() + plan_.tokens) * geometry_.line + weight_batch() * (4 * batch_);
+            const U32 at = (weight_row() + plan_.tokens) * geometry_.line + weight_batch() * (4 * batch_);
             for (int index = 0; index < batch_; ++index) {
                 const std::vector<U32> w = decoder_.halves(fetched, batch_at(step), index);
                 for (size_t q = 0; q < 4; ++q) {
@@ -142,13 +126,12 @@ private:
         });
     }
 
-    void multiply(std::vector<Var<MatrixSum>>& sums, U32 start, const Kernel::Body& meanwhile = {}) {
+    void multiply(std::vector<Var<MatrixSum>>& sums) {
         const Geometry& g = geometry_;
-        const U32 first = start + depth_part_ * (g.depth_fragments * g.shape.k / 8);
+        const U32 first = depth_part_ * (g.depth_fragments * g.shape.k / 8);
         const U32 tokens = first + token_part_ * (g.token_fragments * g.shape.m * g.line);
         const U32 rows = first + (row_part_ * (g.row_fragments * g.shape.n) + plan_.tokens) * g.line;
-        const int order = tunable("mm_order", 1);
-        if (meanwhile && order == 0) meanwhile();
+
         for (int depth = 0; depth < g.depth_fragments; ++depth) {
             const int column = depth * g.shape.k / 8;
             std::vector<MatrixA> a;
@@ -161,10 +144,9 @@ private:
                 b.push_back(
                     slab_.load_matrix<MatrixB>(rows + (j * g.shape.n * g.line + column), g.line, Order::Columns));
             }
-            if (meanwhile && order == 1 && depth + 1 == g.depth_fragments) meanwhile();
+
             for (size_t i = 0; i < sums.size(); ++i) sums[i] = multiply_add(a[i / b.size()], b[i % b.size()], sums[i]);
         }
-        if (meanwhile && order == 2) meanwhile();
     }
 
     /// Passes one fragment of each subgroup's tokens through workgroup memory, where the streams and depths meet.
@@ -241,27 +223,19 @@ std::optional<MatrixPlan> plan_matrices(const Target& target, const Work& work, 
     const Capabilities& capabilities = target.capabilities;
     const int tokens = work.rows / work.experts;
     if (!capabilities.matrix || capabilities.matrix->k % 8 != 0 || work.kind == Work::Kind::Chosen) return std::nullopt;
-    if (tokens < (work.kind == Work::Kind::Dense ? tunable("mm_from", 17) : 8)) return std::nullopt;
+    // Up to 16 rows keep the arithmetic of one, so that a sequence decodes the same in company as alone.
+    if (tokens < (work.kind == Work::Kind::Dense ? 17 : 8)) return std::nullopt;
+    // Several small workgroups on a unit hide each other's barriers. With too few tiles for that, a tile is smaller
+    // and its depth is shared among more subgroups. The later plans also serve smaller devices and odd widths.
+    const int64_t tiles = 1L * divide_up(tokens, 64) * divide_up(piece.rows() * piece.streams(), 128) * work.experts;
+    const bool many_tiles = tiles >= 3L * target.compute_units();
+    const bool wide = tokens > (work.kind == Work::Kind::Dense ? 32 : 56);
     std::vector<MatrixPlan> plans;
-    if (const int c = tunable(tokens > 32 || work.kind != Work::Kind::Dense ? "mm_plan" : "mm_small", 0)) {
-        // Digits: tokens/16 (two), rows/32, groups, stages, across tokens, rows, depth.
-        plans.push_back(
-            {c / 1000000 * 16, c / 100000 % 10 * 32, c / 10000 % 10, c / 1000 % 10, c / 100 % 10, c / 10 % 10, c % 10});
-    }
-    // Several small workgroups on a unit hide each other's barriers. With too few tiles for that, a tile's depth is
-    // shared among more subgroups.
-    const int64_t tiles =
-        static_cast<int64_t>(divide_up(tokens, 64)) * divide_up(piece.rows() * piece.streams(), 128) * work.experts;
-    const int units = target.compute_units();
-    if (tokens > 24 && tiles >= 3 * units) plans.push_back({64, 128, 2, 1, 1, 4, 1});
-    if (tokens > 24 && 2 * tiles >= 3 * units) plans.push_back({64, 128, 2, 1, 1, 2, 2});
-    if (tokens > 32) plans.push_back({64, 64, 4, 1, 2, 2, 2});
-    if (tokens > 32) plans.push_back({64, 64, 2, 2, 2, 2, 1});
-    if (tokens > 32) plans.push_back({64, 64, 1, 2, 2, 2, 1});
-    if (tiles >= 3 * units) plans.push_back({32, 128, 2, 1, 1, 4, 1});
-    plans.push_back({32, 32, 8, 1, 1, 1, 8});
-    plans.push_back({32, 64, 2, 2, 1, 2, 2});
-    plans.push_back({32, 32, 1, 2, 2, 2, 1});
+    if (wide && many_tiles) plans.push_back({64, 128, 2, 1, 4, 1});
+    if (wide && 2 * tiles >= 3L * target.compute_units()) plans.push_back({64, 128, 2, 1, 2, 2});
+    if (wide) plans.insert(plans.end(), {{64, 64, 4, 2, 2, 2}, {64, 64, 2, 2, 2, 1}, {64, 64, 1, 2, 2, 1}});
+    if (many_tiles) plans.push_back({32, 128, 2, 1, 4, 1});
+    plans.insert(plans.end(), {{32, 32, 8, 1, 1, 8}, {32, 64, 2, 1, 2, 2}, {32, 32, 1, 2, 2, 1}});
     const auto chosen =
         std::ranges::find_if(plans, [&](const MatrixPlan& plan) { return fits(plan, capabilities, piece); });
     return chosen == plans.end() ? std::nullopt : std::optional(*chosen);
@@ -271,7 +245,7 @@ Launch matrix_product(const Target& target, const MatrixPlan& plan, const Work& 
                       const Staged& form, const Tensor& staged) {
     Draft draft(
         cat(work.kind == Work::Kind::Dense ? "" : "expert_", "matrices_", describe(piece), "_by_", plan.tokens));
-    draft.fix(plan.rows, plan.groups, plan.stages, plan.across_tokens, plan.across_rows, plan.across_depth);
+    draft.fix(plan.rows, plan.groups, plan.across_tokens, plan.across_rows, plan.across_depth);
     const View x = draft.read("staged", staged);
     const Lots lots(draft, work, piece, plan.tokens);
     const Part part(draft, piece);

@@ -37,7 +37,7 @@ Lots::Lots(Draft& draft, const Work& work, const Piece& piece, int tokens)
         } else {
             table_.operand = draft.bind("groups", {.tensor = work.table});
             // A popular expert would take one workgroup many turns, long after the others have finished.
-            shifts_ = std::min(tunable("shifts", 4), divide_up(work.rows / work.used, 2 * tokens));
+            shifts_ = std::min(8, divide_up(work.rows / work.used, 2 * tokens));
             count_ = matrices_ * shifts_;
         }
     }

@@ -113,17 +113,17 @@ void count_costs(Draft& draft, const Work& work, const Piece& piece);
 
 /// Dot products in each thread. It takes a few rows at memory's speed, and is the portable schedule for many.
 struct DotPlan {
-    int tokens;  ///< at a time
-    int lanes;   ///< adjacent rows of weights that adjacent threads take, a multiple of 8
-    int sets;    ///< such runs of rows in a workgroup; a thread takes a row of each
-    int slices;  ///< threads that share a row
-    int batch;   ///< groups fetched at a time
-    /// A thread fetches its next batch before it computes, not after.
-    bool ahead = false;
-    int folds = 1;  ///< experts that share out the slices
     /// Whole: each workgroup stages the rows itself. Otherwise they come from a launch of their own, and are read
     /// where they lie or pass through a window in workgroup memory.
-    enum class Reading { Whole, Direct, Window } reading;
+    enum class Reading { Whole, Direct, Window };
+
+    int tokens = 1;  ///< at a time
+    int lanes = 8;   ///< adjacent rows of weights that adjacent threads take, a multiple of 8
+    int sets = 1;    ///< such runs of rows in a workgroup; a thread takes a row of each
+    int slices = 1;  ///< threads that share a row
+    int batch = 1;   ///< groups fetched at a time
+    int folds = 1;   ///< experts that share out the slices
+    Reading reading = Reading::Direct;
 
     int threads() const { return lanes * slices; }
     int workgroups(const Piece& piece) const { return divide_up(piece.rows(), lanes * sets); }
@@ -139,10 +139,10 @@ Launch dot_product(const DotPlan& plan, const Work& work, std::span<const Piece>
 
 /// Cooperative matrices, on weights that are decoded into workgroup memory.
 struct MatrixPlan {
-    int tokens;         ///< of a workgroup's tile
-    int rows;           ///< of weights in it, over all streams
-    int groups;         ///< in a step
-    int stages;         ///< steps in workgroup memory
+    int tokens;  ///< of a workgroup's tile
+    int rows;    ///< of weights in it, over all streams
+    int groups;  ///< in a step
+
     int across_tokens;  ///< subgroups along each axis
     int across_rows;
     int across_depth;

@@ -44,7 +44,7 @@ Work work_of(Target& target, const Multiplicand& x, const Product& product, cons
     if (is_grouped(product.weights[0], chosen.ids)) {
         work.kind = Work::Kind::Grouped;
         work.table = group_by_expert(target, chosen.ids, work.experts);
-    } else if (chosen.logits && rows <= 16 && tunable("routes", 1)) {
+    } else if (chosen.logits && rows <= 16) {
         work.routes = true;
         work.table = chosen.logits;
     }
@@ -120,9 +120,10 @@ private:
 
 }  // namespace
 
-bool can_combine(const Tensor& weights, const Tensor& x, const Tensor& ids) {
+bool can_combine(const Capabilities& capabilities, const Tensor& weights, const Tensor& x, const Tensor& ids) {
     return !is_grouped(weights, ids) && weights.resident()->pieces.size() == 1 && x.rows == ids.rows * ids.columns &&
-           x.contiguous() && x.columns % (2 * group_size) == 0 && ids.columns <= 8 && tunable("combines", 1);
+           x.contiguous() && x.columns % (2 * group_size) == 0 && ids.columns <= 8 &&
+           ids.columns * std::max(tile_rows, capabilities.subgroup) <= capabilities.max_threads;
 }
 
 void multiply(Target& target, const Multiplicand& x, const std::vector<Product>& products, const Experts& experts) {

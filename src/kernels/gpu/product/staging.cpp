@@ -39,9 +39,8 @@ Stager::Stager(Draft& draft, const Multiplicand& x, const Staged& staged)
 /// The columns that a thread takes in a turn. Shuffles find the rest of a group of bytes.
 int Stager::span(const Kernel& k) const {
     if (staged_.form != Form::Bytes) return staged_.form == Form::Floats ? 4 : 8;
-    const int fewest = std::max(tunable("span_least", 4), group_size / std::max(1, k.capabilities().subgroup));
-    return std::max(fewest,
-                    std::min(power_above(divide_up(staged_.groups * group_size, k.threads())), tunable("span", 8)));
+    const int fewest = std::max(4, group_size / std::max(1, k.capabilities().subgroup));
+    return std::max(fewest, std::min(power_above(divide_up(staged_.groups * group_size, k.threads())), 8));
 }
 
 int Stager::turns(const Kernel& k) const { return divide_up(staged_.groups * group_size / span(k), k.threads()); }
