@@ -86,7 +86,8 @@ def test_the_scripts_run_from_the_command_line(millrace: Millrace, twins: Twins,
 
 # A fault changes a twin's tensors or keys in place, and leaves all other weights as they were. An engine that runs the
 # result computes what one with that fault in a single layer would.
-Plan, Keys = list[Tensor], dict[str, Any]
+Plan = list[Tensor]
+Keys = dict[str, Any]
 Fault = Callable[[Plan, Keys], None]
 
 
