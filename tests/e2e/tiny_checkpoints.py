@@ -10,6 +10,8 @@ import torch
 import transformers
 from tokenizers import models, normalizers, pre_tokenizers, processors, trainers
 
+transformers.logging.disable_progress_bar()
+
 VOCABULARY = 416
 CORPUS = [(Path(__file__).parents[2] / "LICENSE").read_text(), "Grüße aus Zürich, 你好世界, 12345 67890"]
 
