@@ -11,12 +11,12 @@ a cold first round can be three times slower. Figures are tokens a second.
 
 import argparse
 import json
-import os
 import statistics
 import subprocess
 import sys
 import tempfile
 from collections import defaultdict
+from dataclasses import dataclass
 from pathlib import Path
 
 from agree import call, split_arguments
@@ -44,6 +44,30 @@ def locate(model: str, twins: Path) -> Path:
     return path
 
 
+@dataclass(frozen=True)
+class Race:
+    peer: Path
+    engine: list[str]
+    device: str
+    rounds: int
+
+    def run(self, model: Path, work: list[str], matrices: bool = True) -> dict[str, tuple[float, float]]:
+        """Millrace's rate and the peer's in each test."""
+        placement = ["-ngl", 0, "-dev", "none"] if self.device == "cpu" else ["-ngl", 999]
+        plain = [] if matrices else ["env", "GGML_VK_DISABLE_COOPMAT=1", "GGML_VK_DISABLE_COOPMAT2=1"]
+        handicap = [] if matrices else ["--disable", "matrix"]
+        ours: dict[str, list[float]] = defaultdict(list)
+        theirs: dict[str, list[float]] = defaultdict(list)
+        for _ in range(self.rounds):
+            for series, command in (
+                (theirs, [*plain, self.peer / "bin/llama-bench", "-m", model, "-fa", 1, *placement]),
+                (ours, [*self.engine, "bench", model, "--device", self.device, *handicap]),
+            ):
+                for test, rate in rates(*command, *work, "-o", "json").items():
+                    series[test].append(rate)
+        return {test: (max(ours[test]), max(theirs[test])) for test in theirs}
+
+
 def main() -> None:
     own, named = split_arguments()
     engine = named or ["millrace"]
@@ -60,27 +84,14 @@ def main() -> None:
     if args.device == "cpu" and (args.peer / "conda-meta").exists():
         parser.error("conda-forge's llama.cpp has no AVX2, so it is no fair CPU peer: name a native build")
 
-    work = ["-p", args.p, "-n", args.n, "-d", args.d, "-r", args.r, "-t", args.t, "-o", "json"]
-    placement = ["-ngl", 0, "-dev", "none"] if args.device == "cpu" else ["-ngl", 999]
-    handicap = ["--disable", "matrix"] if args.no_matrices else []
-    if handicap:
-        os.environ.update(GGML_VK_DISABLE_COOPMAT="1", GGML_VK_DISABLE_COOPMAT2="1")
+    work = ["-p", args.p, "-n", args.n, "-d", args.d, "-r", args.r, "-t", args.t]
+    race = Race(args.peer, engine, args.device, args.rounds)
     print("| model | test | millrace | llama.cpp | ratio |\n|---|---|--:|--:|--:|")
     for model in args.models:
         path = locate(model, args.twins)
-        ours: dict[str, list[float]] = defaultdict(list)
-        theirs: dict[str, list[float]] = defaultdict(list)
-        for _ in range(args.rounds):
-            for series, command in (
-                (theirs, [args.peer / "bin/llama-bench", "-m", path, "-fa", 1, *placement]),
-                (ours, [*engine, "bench", path, "--device", args.device, *handicap]),
-            ):
-                for test, rate in rates(*command, *work).items():
-                    series[test].append(rate)
-        for test in theirs:
-            a, b = max(ours[test]), max(theirs[test])
-            name = path.stem + (", no matrices" if handicap else "")
-            print(f"| {name} | {test} | {a:.1f} | {b:.1f} | {a / b:.2f} |", flush=True)
+        name = path.stem + (", no matrices" if args.no_matrices else "")
+        for test, (ours, theirs) in race.run(path, work, not args.no_matrices).items():
+            print(f"| {name} | {test} | {ours:.1f} | {theirs:.1f} | {ours / theirs:.2f} |", flush=True)
 
 
 if __name__ == "__main__":
