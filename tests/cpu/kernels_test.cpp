@@ -146,6 +146,23 @@ TEST_F(CpuKernels, AttentionOfRandomShapesKeepsFloatAccuracy) {
     for (uint32_t seed = 1; seed <= 12; ++seed) expect_right({"attention", tolerance::f32, build}, seed);
 }
 
+TEST_F(CpuKernels, RecurrentOperatorsOfRandomShapes) {
+    const auto build = [](Fixture& fixture) {
+        const int groups = 1 + fixture.below(2), heads = groups * (1 + fixture.below(3));
+        const int width = heads * (1 + fixture.below(11)), size = 1 + fixture.below(40), taps = 2 + fixture.below(3);
+        const check::Batch batch(fixture, {{{0, 1 + fixture.below(9)}, {5, 1 + fixture.below(3)}}, 1});
+        const auto input = [&](int columns) { return fixture.input(batch.rows, columns); };
+        fixture.keep(graph::Convolve{},
+                     {input(width), fixture.input(width, taps), {}, batch.state((taps - 1) * width), batch.runs});
+        fixture.keep(graph::Scan{groups}, {input(width), input(groups * size), input(groups * size), input(heads),
+                                           fixture.input(3, heads, -1, 0), batch.state(width * size), batch.runs});
+        fixture.keep(graph::DeltaRule{groups, 1e-6F},
+                     {input(groups * size), input(groups * size), input(width), input(heads), input(heads),
+                      fixture.input(2, heads, -1, 0), batch.state(width * size), batch.runs});
+    };
+    for (uint32_t seed = 1; seed <= 20; ++seed) expect_right({"recurrence", tolerance::f32, build}, seed);
+}
+
 TEST_F(CpuKernels, OperandsMayBeAnyViewsOfOneMatrix) {
     const auto build = [](Fixture& fixture) {
         const Tensor all = fixture.input(9, 70);

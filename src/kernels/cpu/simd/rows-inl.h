@@ -140,30 +140,3 @@ float dot(const float* a, const float* b, int count) {
     each(count, [&](int i, auto n) HWY_ATTR { sum = hn::MulAdd(load(a + i, n), load(b + i, n), sum); });
     return hn::ReduceSum(floats, sum);
 }
-
-/// line = decay line + amount write, and returns the new line's product with `read`.
-HWY_INLINE float update_line(const Recurrence& step, float* line, float amount) {
-    const float *write = step.write, *read = step.read;
-    const Floats decay = splat(step.decay);
-    Floats sum = splat(0);
-    each(step.size, [&](int i, auto n) HWY_ATTR {
-        const Floats value = hn::MulAdd(load(line + i, n), decay, splat(amount) * load(write + i, n));
-        store(value, line + i, n);
-        sum = hn::MulAdd(value, load(read + i, n), sum);
-    });
-    return hn::ReduceSum(floats, sum);
-}
-
-void scan(const Recurrence& step) {
-    for (int p = 0; p < step.lines; ++p) {
-        step.y[p] = update_line(step, step.state + p * step.size, step.rate * step.x[p]);
-    }
-}
-
-void delta_rule(const Recurrence& step) {
-    // Two passes, so that no line waits for its own sum.
-    for (int p = 0; p < step.lines; ++p) {
-        step.y[p] = step.rate * (step.x[p] - step.decay * dot(step.state + p * step.size, step.write, step.size));
-    }
-    for (int p = 0; p < step.lines; ++p) step.y[p] = update_line(step, step.state + p * step.size, step.y[p]);
-}

@@ -34,6 +34,7 @@ namespace {
 #include "kernels/cpu/simd/code_product-inl.h"
 #include "kernels/cpu/simd/float_product-inl.h"
 #include "kernels/cpu/simd/attention-inl.h"
+#include "kernels/cpu/simd/recurrent-inl.h"
 // clang-format on
 
 constexpr Simd table{quantize, multiply_codes, multiply_floats, attend_many, attend_one, unary, binary, norm,
