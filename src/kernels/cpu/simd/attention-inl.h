@@ -16,17 +16,16 @@ template <int Rows, int Vectors, class Element, class Count = Whole>
 HWY_NOINLINE void add_matrix_product(Scalars a, const Element* b, int64_t b_stride, int depth, float* c, int c_stride,
                                      Count count = {}) {
     Floats sums[Rows * Vectors];
-#pragma GCC unroll 32
-    for (int i = 0; i < Rows * Vectors; ++i) sums[i] = load(c + i / Vectors * c_stride + i % Vectors * lanes, count);
+    UNROLLED for (int i = 0; i < Rows * Vectors; ++i) sums[i] =
+        load(c + i / Vectors * c_stride + i % Vectors * lanes, count);
     for (int k = 0; k < depth; ++k, a.data += a.column_step, b += b_stride) {
-#pragma GCC unroll 32
-        for (int i = 0; i < Rows * Vectors; ++i) {
+        UNROLLED for (int i = 0; i < Rows * Vectors; ++i) {
             const Floats scalar = splat(a.data[static_cast<ptrdiff_t>(i / Vectors) * a.row_step]);
             sums[i] = hn::MulAdd(scalar, load(b + i % Vectors * lanes, count), sums[i]);
         }
     }
-#pragma GCC unroll 32
-    for (int i = 0; i < Rows * Vectors; ++i) store(sums[i], c + i / Vectors * c_stride + i % Vectors * lanes, count);
+    UNROLLED for (int i = 0; i < Rows * Vectors; ++i)
+        store(sums[i], c + i / Vectors * c_stride + i % Vectors * lanes, count);
 }
 
 HWY_INLINE Floats score_of(const graph::Attention& op, Floats product) {

@@ -13,16 +13,14 @@ template <Form F>
 HWY_INLINE void add_slice(const Reader<F>& reader, const std::byte* record, int slice, std::span<const Line> lines,
                           int x_slice, float* sums) {
     for (int row = 0; row < tile_rows; row += lanes) {
-#pragma GCC unroll 2
-        for (int index = 0; index < F.spans(); ++index) {
+        UNROLLED for (int index = 0; index < F.spans(); ++index) {
             const Span<F> span = reader.read(record, row, slice, index);
             float* sum = sums + row;
             for (const Line& line : lines) {
                 const Slice& x = static_cast<const Slice*>(line.x)[x_slice];
                 SpanSum<F> product;
                 product.start(x, index);
-#pragma GCC unroll 8
-                for (int quad = 0; quad < F.quads(); ++quad) {
+                UNROLLED for (int quad = 0; quad < F.quads(); ++quad) {
                     product.add(quad, span.quads[quad], splat_quad(x, index * F.quads() + quad));
                 }
                 store(product.added_to(load(sum), x, index, span.scale, span.min), sum);
@@ -82,46 +80,38 @@ HWY_NOINLINE void multiply_panel(const Panel<F>& panel, int first_slice, int sli
                                  const Line* last, float* sums) {
     const Slice* x[Lines];
     Floats totals[Lines][panel_strips];
-#pragma GCC unroll 8
-    for (int line = 0; line < Lines; ++line) {
+    UNROLLED for (int line = 0; line < Lines; ++line) {
         x[line] = static_cast<const Slice*>(lines[std::min<ptrdiff_t>(line, last - lines)].x) + first_slice;
-#pragma GCC unroll 2
-        for (int strip = 0; strip < panel_strips; ++strip) {
+        UNROLLED for (int strip = 0; strip < panel_strips; ++strip) {
             totals[line][strip] = load(sums + line * panel_rows + strip * lanes);
         }
     }
     const ptrdiff_t to_next_lines = static_cast<const std::byte*>(lines[std::min<ptrdiff_t>(Lines, last - lines)].x) -
                                     static_cast<const std::byte*>(lines[0].x);
     for (int slice = 0; slice < slices; ++slice) {
-#pragma GCC unroll 8
-        for (int line = 0; line < Lines; ++line) prefetch<Cache::First>(x[line] + slice, to_next_lines, 1);
-#pragma GCC unroll 2
-        for (int index = 0; index < F.spans(); ++index) {
+        UNROLLED for (int line = 0; line < Lines; ++line) prefetch<Cache::First>(x[line] + slice, to_next_lines, 1);
+        UNROLLED for (int index = 0; index < F.spans(); ++index) {
             const Span<F>* spans = panel.spans[slice][index];
             SpanSum<F> products[Lines][panel_strips];
-#pragma GCC unroll 16
-            for (int i = 0; i < Lines * panel_strips; ++i) {
+            UNROLLED for (int i = 0; i < Lines * panel_strips; ++i) {
                 products[i / panel_strips][i % panel_strips].start(x[i / panel_strips][slice], index);
             }
-#pragma GCC unroll 8
-            for (int quad = 0; quad < F.quads(); ++quad) {
-#pragma GCC unroll 16
-                for (int i = 0; i < Lines * panel_strips; ++i) {
+            UNROLLED for (int quad = 0; quad < F.quads(); ++quad) {
+                UNROLLED for (int i = 0; i < Lines * panel_strips; ++i) {
                     const int line = i / panel_strips, strip = i % panel_strips;
                     products[line][strip].add(quad, spans[strip].quads[quad],
                                               splat_quad(x[line][slice], index * F.quads() + quad));
                 }
             }
-#pragma GCC unroll 16
-            for (int i = 0; i < Lines * panel_strips; ++i) {
+            UNROLLED for (int i = 0; i < Lines * panel_strips; ++i) {
                 const int line = i / panel_strips, strip = i % panel_strips;
                 totals[line][strip] = products[line][strip].added_to(totals[line][strip], x[line][slice], index,
                                                                      spans[strip].scale, spans[strip].min);
             }
         }
     }
-#pragma GCC unroll 16
-    for (int i = 0; i < Lines * panel_strips; ++i) store(totals[i / panel_strips][i % panel_strips], sums + i * lanes);
+    UNROLLED for (int i = 0; i < Lines * panel_strips; ++i)
+        store(totals[i / panel_strips][i % panel_strips], sums + i * lanes);
 }
 
 /// Where a panel's weights lie. Rows past the product's end repeat its last tile.
@@ -150,12 +140,10 @@ HWY_NOINLINE void expand(const Layout& shared, const PanelSource& source, int ro
         const std::byte* record = source.records[strip];
         for (int first = 0; first < source.slices; first += layout.slices, record += layout.record_bytes) {
             for (int slice = 0; slice < layout.slices; ++slice) {
-#pragma GCC unroll 2
-                for (int index = 0; index < F.spans(); ++index) {
+                UNROLLED for (int index = 0; index < F.spans(); ++index) {
                     const Span<F> span = reader.read(record, (row + strip * lanes) % tile_rows, slice, index);
                     Span<Expanded>& target = panel.spans[first + slice][index][strip];
-#pragma GCC unroll 8
-                    for (int quad = 0; quad < F.quads(); ++quad) target.quads[quad] = span.quads[quad];
+                    UNROLLED for (int quad = 0; quad < F.quads(); ++quad) target.quads[quad] = span.quads[quad];
                     target.scale = span.scale;
                     target.min = span.min;
                 }

@@ -43,8 +43,7 @@ Form form_of(const Layout& layout) {
 /// The scale whose 127-fold is the largest size in the slice, or NaN if the slice has one.
 HWY_INLINE float slice_scale(const float* x) {
     Ints largest_bits = hn::Zero(ints);
-#pragma GCC unroll 8
-    for (int i = 0; i < slice_columns; i += lanes) {
+    UNROLLED for (int i = 0; i < slice_columns; i += lanes) {
         largest_bits = hn::Max(largest_bits, hn::BitCast(ints, hn::Abs(load(x + i))));
     }
     const float scale = std::bit_cast<float>(hn::ReduceMax(ints, largest_bits)) * (1.0F / 127);
@@ -63,8 +62,7 @@ void quantize(const Layout& weights, const float* x, Slice* y) {
         const float scale = slice->scale;
         const Floats inverse = splat(scale == 0 ? 0 : 1 / scale);
         Ints halves[2] = {hn::Zero(ints), hn::Zero(ints)};
-#pragma GCC unroll 8
-        for (int i = 0; i < slice_columns; i += lanes) {
+        UNROLLED for (int i = 0; i < slice_columns; i += lanes) {
             const Ints rounded =
                 hn::BitCast(ints, hn::MulAdd(load(x + i), inverse, splat(float_base))) - hn::Set(ints, integer_base);
             hn::StoreU(hn::DemoteTo(narrowed, rounded), narrowed, slice->values + i);
@@ -114,8 +112,8 @@ public:
             if (F.mins) span.min *= hn::ConvertTo(floats, read_bytes<uint8_t>(small + layout_.mins_at));
         }
         const std::byte* lines = record + layout_.planes_at + slice * F.bits * line_bytes + 4 * row;
-#pragma GCC unroll 8
-        for (int quad = 0; quad < F.quads(); ++quad) span.quads[quad] = read_quad(lines, index * F.quads() + quad);
+        UNROLLED for (int quad = 0; quad < F.quads(); ++quad) span.quads[quad] =
+            read_quad(lines, index * F.quads() + quad);
         return span;
     }
 

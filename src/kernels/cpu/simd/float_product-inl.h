@@ -31,20 +31,16 @@ HWY_INLINE void dot_four(const Element* first, int64_t stride, int row_count, co
                          ptrdiff_t ahead, Four* results) {
     const Element* rows[4];
     Floats sums[Lines][4];
-#pragma GCC unroll 4
-    for (int row = 0; row < 4; ++row) rows[row] = first + std::min(row, row_count - 1) * stride;
-#pragma GCC unroll 32
-    for (int i = 0; i < Lines * 4; ++i) sums[i / 4][i % 4] = splat(0);
+    UNROLLED for (int row = 0; row < 4; ++row) rows[row] = first + std::min(row, row_count - 1) * stride;
+    UNROLLED for (int i = 0; i < Lines * 4; ++i) sums[i / 4][i % 4] = splat(0);
     each(count, [&](int column, auto n) HWY_ATTR __attribute__((always_inline)) {
-#pragma GCC unroll 32
-        for (int i = 0; i < Lines * 4; ++i) {
+        UNROLLED for (int i = 0; i < Lines * 4; ++i) {
             if (i < 4) prefetch<Cache::First>(rows[i] + column, ahead, 1);
             Floats& sum = sums[i / 4][i % 4];
             sum = hn::MulAdd(load(rows[i % 4] + column, n), load(x[i / 4] + column, n), sum);
         }
     });
-#pragma GCC unroll 8
-    for (int line = 0; line < Lines; ++line) results[line] = sum_each(sums[line]);
+    UNROLLED for (int line = 0; line < Lines; ++line) results[line] = sum_each(sums[line]);
 }
 
 constexpr int float_lines = many_registers ? 6 : 3;

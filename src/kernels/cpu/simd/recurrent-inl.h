@@ -9,8 +9,7 @@ HWY_INLINE void update_lines(const Recurrence& step, int first, Four amounts) {
     Floats sums[4] = {splat(0), splat(0), splat(0), splat(0)};
     each(step.size, [&](int column, auto n) HWY_ATTR __attribute__((always_inline)) {
         const Floats write = load(step.write + column, n), read = load(step.read + column, n);
-#pragma GCC unroll 4
-        for (int i = 0; i < Lines; ++i) {
+        UNROLLED for (int i = 0; i < Lines; ++i) {
             float* at = lines + i * step.size + column;
             const Floats value = hn::MulAdd(load(at, n), splat(step.decay), splat(amount[i]) * write);
             store(value, at, n);

@@ -22,6 +22,13 @@
 // It must come after foreach_target.h.
 #include <hwy/contrib/math/math-inl.h>
 
+// For the loops whose arrays must become registers. Instrumented, they would take minutes to compile.
+#if HWY_IS_SANITIZER
+#define UNROLLED
+#else
+#define UNROLLED _Pragma("GCC unroll 32")
+#endif
+
 HWY_BEFORE_NAMESPACE();
 namespace millrace::cpu::HWY_NAMESPACE {
 namespace {
