@@ -30,7 +30,8 @@ run_fuzzer() {
     local source=$root/tests/fuzz/$2 folder=$root/build-fuzz/fuzz/$2 options=()
     mkdir -p "$folder/corpus"
     [[ ! -d $root/tests/fuzz/seeds/$2 ]] || cp -r "$root/tests/fuzz/seeds/$2/." "$folder/corpus"
-    [[ ! -f ${source}_seeds.py ]] || PYTHONPATH=$root/bench "$toolchain/test/bin/python" "${source}_seeds.py" "$folder/corpus"
+    [[ ! -f ${source}_seeds.py ]] ||
+        PYTHONPATH=$root/bench "$toolchain/test/bin/python" "${source}_seeds.py" "$folder/corpus"
     [[ ! -f $source.dict ]] || options+=("-dict=$source.dict")
     say "fuzzing $2 for $1 s"
     if ! "$root/build-fuzz/bin/fuzz_$2" -seed=1 -max_total_time="$1" -timeout=25 -artifact_prefix="$folder/" \
@@ -38,7 +39,7 @@ run_fuzzer() {
         tail -n 80 "$folder/log" >&2
         die "fuzzing $2 found a fault; the input and the whole log are in $folder"
     fi
-    tail -n 1 "$folder/log" >&2
+    say "$2: $(tail -n 1 "$folder/log")"
 }
 
 fuzz() {
@@ -48,5 +49,15 @@ fuzz() {
     need_environment test
     configure_with_clang build-fuzz "$address_flags -fsanitize=fuzzer-no-link" -DMILLRACE_FUZZERS=ON
     compile build-fuzz "${names[@]/#/fuzz_}"
-    for name in "${names[@]}"; do run_fuzzer "$seconds" "$name"; done
+    local running=() process status=0
+    for name in "${names[@]}"; do
+        if ((${#running[@]} == jobs)); then
+            wait "${running[0]}" || status=1
+            running=("${running[@]:1}")
+        fi
+        run_fuzzer "$seconds" "$name" &
+        running+=($!)
+    done
+    for process in "${running[@]}"; do wait "$process" || status=1; done
+    return $status
 }

@@ -1,5 +1,6 @@
 #include "drivers/opencl/stream.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "base/error.h"
@@ -62,15 +63,15 @@ Event Stream::signal() {
 void Stream::wait(Event event) {
     if (event <= completed_) return;
     cl_event marker = markers_.at(event - completed_ - 1).get();
-    check(cl().WaitForEvents(1, &marker), "finish its work");
+    if (failure_ == CL_SUCCESS) failure_ = cl().WaitForEvents(1, &marker);
+    check(failure_, "finish its work");
     while (completed_ < event) retire_oldest();
 }
 
 bool Stream::finished(Event event) {
     while (completed_ < event) {
         const auto status = query<cl_int>(cl().GetEventInfo, markers_.at(0).get(), CL_EVENT_COMMAND_EXECUTION_STATUS);
-        if (status < 0) check(CL_EXEC_STATUS_ERROR_FOR_EVENTS_IN_WAIT_LIST, "finish its work");
-        if (status != CL_COMPLETE) return false;
+        if (status > CL_COMPLETE) return false;  // an error is negative
         // Asking for the status is no synchronisation point in OpenCL's memory model; this is, and returns at once.
         wait(completed_ + 1);
     }
@@ -95,21 +96,26 @@ std::span<std::byte> Stream::stage(size_t bytes) {
 
 void Stream::start_block() {
     if (!blocks_.empty()) blocks_.back().last_use = signal();
-    Block block;
-    if (blocks_.size() == most_blocks || (!blocks_.empty() && finished(blocks_.front().last_use))) {
-        wait(blocks_.front().last_use);
-        block = std::move(blocks_.front());
-        blocks_.pop_front();
-        block.used = 0;
-    } else {
-        block.memory.reset(create("allocate pinned memory", cl().CreateBuffer, context_.handle.get(),
-                                  CL_MEM_READ_WRITE | CL_MEM_ALLOC_HOST_PTR, block_bytes, nullptr));
-        // On the other queue, which is idle as a rule, so as not to wait for this one's work.
-        block.bytes = static_cast<std::byte*>(create("map pinned memory", cl().EnqueueMapBuffer,
-                                                     context_.timed_queue.get(), block.memory.get(), CL_TRUE,
-                                                     CL_MAP_READ | CL_MAP_WRITE, 0, block_bytes, 0, nullptr, nullptr));
+    if (blocks_.empty() || (blocks_.size() < most_blocks && !finished(blocks_.front().last_use))) {
+        try {
+            blocks_.push_back(make_block());
+            return;
+        } catch (const OutOfMemory&) {
+            if (blocks_.empty()) throw;
+        }
     }
-    blocks_.push_back(std::move(block));
+    wait(blocks_.front().last_use);
+    std::ranges::rotate(blocks_, blocks_.begin() + 1);
+    blocks_.back().used = 0;
+}
+
+Stream::Block Stream::make_block() const {
+    MemoryHandle memory(create("allocate pinned memory", cl().CreateBuffer, context_.handle.get(),
+                               CL_MEM_READ_WRITE | CL_MEM_ALLOC_HOST_PTR, block_bytes, nullptr));
+    // On the other queue, which is idle as a rule, so as not to wait for this one's work.
+    void* bytes = create("map pinned memory", cl().EnqueueMapBuffer, context_.timed_queue.get(), memory.get(), CL_TRUE,
+                         CL_MAP_READ | CL_MAP_WRITE, 0, block_bytes, 0, nullptr, nullptr);
+    return {std::move(memory), static_cast<std::byte*>(bytes)};
 }
 
 }  // namespace millrace::opencl

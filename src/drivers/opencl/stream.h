@@ -40,6 +40,7 @@ private:
     /// Between 1 and `bytes` of pinned memory, for a transfer that is enqueued next.
     std::span<std::byte> stage(size_t bytes);
     void start_block();
+    Block make_block() const;
     void retire_oldest();
 
     const Context& context_;
@@ -48,6 +49,7 @@ private:
     std::deque<PendingRead> reads_;
     std::deque<EventHandle> markers_;  ///< of the events after `completed_`
     Event completed_ = 0;
+    cl_int failure_ = CL_SUCCESS;  ///< kept, since a later event may succeed although work before it was lost
 };
 
 }  // namespace millrace::opencl

@@ -144,12 +144,18 @@ BufferHandle Stream::staging_for(size_t bytes) {
     const size_t size = std::bit_ceil(std::max<size_t>(bytes, 256));
     const auto spare = std::ranges::find(spare_staging_, size,
                                          [](const BufferHandle& buffer) { return wgpuBufferGetSize(buffer.get()); });
-    if (spare == spare_staging_.end()) {
-        return context_.make_buffer(size, WGPUBufferUsage_MapRead | WGPUBufferUsage_CopyDst);
+    if (spare != spare_staging_.end()) {
+        BufferHandle buffer = std::move(*spare);
+        spare_staging_.erase(spare);
+        return buffer;
     }
-    BufferHandle buffer = std::move(*spare);
-    spare_staging_.erase(spare);
-    return buffer;
+    try {
+        return context_.make_buffer(size, WGPUBufferUsage_MapRead | WGPUBufferUsage_CopyDst);
+    } catch (const OutOfMemory&) {
+        if (reads_.empty()) throw;
+        wait(signal());  // frees their staging, and leaves none pending for a caller that the next failure unwinds
+        return staging_for(bytes);
+    }
 }
 
 }  // namespace millrace::webgpu
