@@ -64,6 +64,16 @@ TEST_F(Planning, ReuseAddsNoBarrier) {
     EXPECT_EQ(failure_of(f, executor), "");
 }
 
+TEST_F(Planning, AProductMayShareItsInputWithANormThatIsFusedIntoAnother) {
+    Fixture f(*device);
+    const Tensor x = f.input(1, 64);
+    const Tensor weight = f.weight(Type::Q8_0, 32, 64);
+    f.keep(graph::Matmul{}, {weight, rms_norm(x, {}, 1e-5F)});
+    f.keep(graph::Matmul{}, {weight, x});
+    Executor executor;
+    EXPECT_EQ(failure_of(f, executor, check::tolerance::product), "");
+}
+
 Capabilities with_binding_limit(const Device& device, size_t bytes) {
     Capabilities capabilities = device.info().capabilities;
     capabilities.max_binding = capabilities.max_buffer = bytes;

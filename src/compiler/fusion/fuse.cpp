@@ -68,6 +68,8 @@ public:
             groups_.push_back(std::move(group));
             settle_inputs();
         }
+        // A product may still wait for a reader that the last group's own input took.
+        settle_inputs();
         std::erase_if(groups_, [](const Group& group) { return group.nodes.empty(); });
         std::ranges::reverse(groups_);
         return std::move(groups_);
