@@ -99,8 +99,10 @@ class Server(Endpoint):
 
 
 @contextmanager
-def serve(millrace: Millrace, model: object, *flags: object, env: dict[str, str] | None = None) -> Iterator[Server]:
-    command = [str(part) for part in (millrace.path, "serve", model, "--port", 0, "--device", "cpu", "-t", 1, *flags)]
+def serve(
+    millrace: Millrace, model: object, *flags: object, device: str = "cpu", env: dict[str, str] | None = None
+) -> Iterator[Server]:
+    command = [str(part) for part in (millrace.path, "serve", model, "--port", 0, "--device", device, "-t", 1, *flags)]
     with tempfile.NamedTemporaryFile() as file:
         log = Path(file.name)
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=file, env=os.environ | (env or {}))

@@ -9,6 +9,7 @@ import make_twin
 import numpy as np
 import pytest
 import twin_plan
+from serving import COMPLETIONS, Server, serve
 from twin_shapes import SHAPES
 
 from harness import Millrace, on_every_device
@@ -67,6 +68,25 @@ class TestStatefulModels:
             return np.array([json.loads(line) for line in lines.splitlines()])
 
         assert worst_row(embed("-dev", need_device(place), "-np", 4), embed("-dev", "cpu", "-np", 1)) < TOLERANCE
+
+    def test_replies_that_are_decoded_together_match_each_alone(
+        self, millrace: Millrace, need_device: Callable[[str], str], tmp_path: Path, name: str, place: str
+    ) -> None:
+        # The bias fixes each reply, so that rounding cannot part two runs. Log-probabilities are taken before it.
+        request = {"max_tokens": 24, "logit_bias": {"66": 100}, "logprobs": 0, "cache_prompt": False}
+        prompts = ["a", "mill", "race", "the wheel", "water"]
+
+        def logprobs(server: Server, prompt: object) -> list[list[float]]:
+            choices = server.ok(COMPLETIONS, request | {"prompt": prompt})["choices"]
+            return [choice["logprobs"]["token_logprobs"] for choice in choices]
+
+        model = write(tmp_path, name)
+        with serve(millrace, model, "-c", 1024) as server:
+            alone = np.concatenate([logprobs(server, prompt) for prompt in prompts])
+        with serve(millrace, model, "-c", 1024, "-np", 4, "-ub", 4, device=need_device(place)) as server:
+            together = np.array(logprobs(server, prompts))
+        assert np.ptp(alone) > 0.1
+        assert np.abs(together - alone).max() < TOLERANCE * np.abs(alone).mean()
 
 
 @pytest.mark.parametrize("name", WINDOWED)
