@@ -68,7 +68,12 @@ void download_checkpoint(Repository& repository, const std::string& folder) {
         const bool is_needless_index = single != nullptr && file.path.ends_with(".index.json");
         if (is_settings_file(file.path) && !is_needless_index) repository.download(file, cat(folder, '/', file.path));
     }
-    check_settings(folder);
+    try {
+        check_settings(folder);
+    } catch (const Error&) {
+        os::remove(os::parent_of(folder));  // There is nothing to resume.
+        throw;
+    }
     for (const std::string& name : weight_files(folder)) {
         const RemoteFile* file = repository.find(name);
         require(file != nullptr, "the repository lacks ", printable(name));

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstring>
 #include <optional>
 
 #include "base/error.h"
@@ -48,7 +47,7 @@ public:
     template <class T>
     T number() {
         T value{};
-        std::memcpy(&value, take(sizeof(T)).data(), sizeof(T));
+        take(sizeof(T)).copy(reinterpret_cast<char*>(&value), sizeof(T));
         return value;
     }
 

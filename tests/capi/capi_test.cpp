@@ -112,9 +112,9 @@ TEST_F(Library, AChatIsAnsweredFromItsTemplateAndCannotForgeATurn) {
 TEST_F(Library, ThreadsShareAModel) {
     std::vector<Tokens> together(6);
     {
-        std::vector<std::jthread> threads;
+        std::vector<std::jthread> threads(together.size());
         for (int i = 0; i < std::ssize(together); ++i)
-            threads.emplace_back([&, i] { together[i] = reply_to({1, 70 + i}); });
+            threads[i] = std::jthread([&, i] { together[i] = reply_to({1, 70 + i}); });
     }
     for (int i = 0; i < std::ssize(together); ++i) EXPECT_EQ(together[i], reply_to({1, 70 + i}));
     EXPECT_NE(together[0], together[1]);

@@ -155,7 +155,7 @@ def make_tokenizer(kind: str) -> Any:
 
 
 def sentence_piece_tokenizer(kind: str) -> Any:
-    """As transformers makes it from a SentencePiece model: each way to split a token is a merge, in the tokens' order."""
+    """As transformers converts SentencePiece: each way to split a token is a merge, in the tokens' order."""
     trained = tokenizers.SentencePieceBPETokenizer()
     trained.train_from_iterator(tiny_checkpoints.CORPUS, vocab_size=400, special_tokens=[], show_progress=False)
     pieces = sorted(trained.get_vocab(), key=trained.token_to_id) + ["▁▁"]

@@ -65,6 +65,7 @@ def test_a_window_that_gguf_lacks_bounds_the_context(millrace: Millrace, folder:
         ("config.json", {"hidden_act": "relu"}, 'hidden_act is "relu", but only "silu"'),
         ("config.json", {"rope_scaling": {"type": "longrope"}}, "longrope"),
         ("config.json", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("config.json", {"architectures": ["LlamaForSequenceClassification"]}, "classifiers"),
         ("config.json", {"is_causal": False}, "is_causal"),
         ("config.json", {"quantization_config": {"quant_method": "gptq"}}, "gptq"),
         ("config.json", {"hidden_size": "32"}, 'hidden_size is "32", but it must be an integer'),

@@ -1,7 +1,6 @@
 """Fetching, against a mock hub on loopback."""
 
 import hashlib
-import os
 import socket
 import subprocess
 import threading
@@ -184,7 +183,7 @@ def test_no_name_leads_out_of_the_cache(millrace: Millrace, hub: MockHub, home: 
 def test_shards_in_a_folder_are_all_fetched(millrace: Millrace, hub: MockHub, peer: Path, tmp_path: Path) -> None:
     (tmp_path / "whole.gguf").write_bytes(model(hub))
     (tmp_path / "repository/Q4_K_M").mkdir(parents=True)
-    split = [peer / "bin/llama-gguf-split", "--split-max-tensors", "5", "whole.gguf", "repository/Q4_K_M/m"]
+    split = [str(peer / "bin/llama-gguf-split"), "--split-max-tensors", "5", "whole.gguf", "repository/Q4_K_M/m"]
     subprocess.run(split, cwd=tmp_path, check=True, capture_output=True)
     hub.files = files_of(tmp_path / "repository")
     assert "total  12" in millrace("inspect", NAME).stdout
@@ -217,6 +216,7 @@ def test_an_unsupported_model_is_refused_before_its_weights(millrace: Millrace, 
     edit(tmp_path / "source/config.json", model_type="falcon")
     hub.files = files_of(tmp_path / "source")
     assert '"falcon", but the supported ones are llama' in millrace.error("pull", NAME)
+    assert millrace("list").stdout == ""
     assert hub.downloads() == []
 
 

@@ -86,6 +86,9 @@ Config::Config(const std::string& folder) {
     defaults_ = {Json::parse(family_->defaults, "config.json"), Json::parse(common_defaults, "config.json")};
     aliases_ = Json::parse(family_->aliases, "aliases");
 
+    for (const Json& head : root["architectures"].elements()) {
+        if (head.text().contains("Classification")) head.refuse("classifiers and rerankers are not supported");
+    }
     const Json method = root["quantization_config"]["quant_method"];
     if (method.text("mxfp4") != "mxfp4")
         method.refuse("only unquantised weights can be converted; use those, or a GGUF file");
