@@ -120,7 +120,7 @@ SCHEMAS: list[Schema] = [
     record(),
     record(**{"a b": INTEGER, 'q"': string(), "": {"type": "boolean"}}),
     record(outer=record(inner=record(leaf=array(string(maxLength=3), maxItems=2)))),
-    {"type": "object", "properties": {name: INTEGER for name in "abcdefgh"}, "minProperties": 1},
+    {"type": "object", "properties": dict.fromkeys("abcdefgh", INTEGER), "minProperties": 1},
     {"type": "object", "properties": {"a": string()}, "required": ["b"], "additionalProperties": INTEGER},
     {"type": "object", "propertyNames": {"pattern": "^x[0-9]$"}, "additionalProperties": NUMBER, "maxProperties": 2},
     {"anyOf": [record(a=INTEGER), record(a=string(), b=NUMBER), {"type": "null"}]},

@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Any
 
 import pytest
+from serving import CHAT, COMPLETIONS, ENDLESS, Endpoint, Server, events, serve, twin, user, wait_for
 
 from harness import ROOT, Millrace, missing
-from serving import CHAT, COMPLETIONS, ENDLESS, Endpoint, Server, events, serve, twin, user, wait_for
 
 HELLO = {"messages": user("Hello"), "max_tokens": 1}
 
@@ -211,7 +211,7 @@ def test_many_clients_each_get_their_own_reply(millrace: Millrace, model: Path) 
 
 
 def test_the_load_script(server: Server) -> None:
-    command = [sys.executable, ROOT / "bench/serve_load.py", f"--port={server.port}", "--tokens=8", "--rounds=1"]
+    command = [sys.executable, str(ROOT / "bench/serve_load.py"), f"--port={server.port}", "--tokens=8", "--rounds=1"]
     before = server.metric("generated_tokens_total")
     assert "16 clients: " in subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert server.metric("generated_tokens_total") == before + 2 * 16 * 8

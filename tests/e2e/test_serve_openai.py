@@ -10,10 +10,10 @@ from typing import Any
 import jsonschema
 import openai
 import pytest
-
-from harness import Millrace
 from schemas import MODELS, SCHEMAS, Cat, Schema, record, string
 from serving import CHAT, COMPLETIONS, TOOLS_TEMPLATE, Server, serve, twin, user
+
+from harness import Millrace
 
 QUESTION = user("What is the capital of France?")
 WEATHER: Any = {

@@ -30,7 +30,10 @@ void round_trip(uint8_t choice, std::string_view text) {
     const Tokenizer& tokenizer = tokenizers[choice % tokenizers.size()];
     const std::vector<Token> tokens = tokenizer.encode(text, {.add_special = false});
     if (!std::ranges::all_of(tokens, [&](Token token) { return tokenizer.is_ordinary(token); })) std::abort();
-    if (composed(tokenizer.decode(tokens)) != composed(valid_utf8(text)) && text.size() < 64) std::abort();
+    // SentencePiece cannot tell its own sign for a space from a space. NFC is applied to a long run of marks in parts.
+    const std::string decoded = tokenizer.decode(tokens);
+    const bool is_same = decoded == valid_utf8(text) || composed(decoded) == composed(composed(valid_utf8(text)));
+    if (!is_same && !text.contains(meta_space)) std::abort();
 }
 
 void use_as_vocabulary(uint8_t choice, std::string_view text) {

@@ -61,6 +61,7 @@ TEST_F(Templates, InputNeverBecomesAControlToken) {
                                    "m.reasoning_content",
                                    "dict(**m.tool_calls[0].function.arguments)",
                                    "c * 2",
+                                   "'%s' | format(**m.tool_calls[0].function.arguments)",
                                    "c.center(20)"}) {
         const std::string source = cat("{% macro echo(x) %}{{ x }}{% endmacro %}{% set m = messages[0] %}",
                                        "{% set c = m.content %}{{ ", expression, " }}{{ '<|im_' + 'end|>' }}");

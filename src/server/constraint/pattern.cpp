@@ -139,8 +139,8 @@ private:
 
     char32_t code(size_t width) {
         uint32_t value = 0;
-        if (rest_.size() < width ||
-            std::from_chars(rest_.data(), rest_.data() + width, value, 16).ptr != rest_.data() + width) {
+        const std::string_view digits = rest_.substr(0, width);
+        if (digits.size() < width || std::from_chars(digits.begin(), digits.end(), value, 16).ptr != digits.end()) {
             refuse("a bad escape");
         }
         rest_.remove_prefix(width);
