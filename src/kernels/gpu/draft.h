@@ -64,8 +64,10 @@ struct Target {
     graph::Graph& graph;
     std::vector<Launch> launches;
 
-    /// The largest workgroup up to `wanted`; both are powers of two.
-    int threads(int wanted) const { return std::min(wanted, power_below(capabilities.max_threads)); }
+    /// The workgroup nearest to `wanted` that the device can run in whole subgroups; both are powers of two.
+    int threads(int wanted) const {
+        return std::min(std::max(wanted, capabilities.subgroup), power_below(capabilities.max_threads));
+    }
     /// Where the API does not tell, a guess on the large side, since spare workgroups cost less than idle units.
     int compute_units() const { return capabilities.compute_units > 0 ? capabilities.compute_units : 64; }
     Tensor scratch(int rows, int columns) const { return graph.temporary(Type::F32, rows, columns); }

@@ -270,31 +270,32 @@ void convolve(Target& target, const graph::Node& node) {
             std::vector<F32> taps;
             for (int tap = 0; tap <= past; ++tap) taps.push_back(weight[channel].load(tap));
             const F32 shift = bias ? bias[0].load(channel) : F32(0.0F);
-            // Counted from the oldest row of the state.
+            // Counted from the oldest row of the state. With no branch, all these loads are in flight together.
             const auto history = [&](U32 at) {
-                Var<F32> value("value", 0.0F);
-                k.when(
-                    at >= past, [&] { value = x[run.first + at - past].load(channel); },
-                    [&] { value = select(run.fresh, 0.0F, state[run.slot].load(at * x.columns + channel)); });
-                return value.get();
+                const F32 input = x[min(run.first + at - past, runs.rows.in(k)-1)].load(channel);
+                const F32 held = past > 0 ? state[run.slot].load(min(at, past - 1) * x.columns + channel) : input;
+                return select(at >= past, input, select(run.fresh, 0.0F, held));
+            };
+            const auto histories = [&](const char* name, U32 first, int count) {
+                std::vector<Var<F32>> values;
+                for (int i = 0; i < count; ++i) values.emplace_back(name, history(first + i));
+                return values;
             };
             k.long_loop("begin", own_chunk * chunk, run.rows, chunks.in(k)*chunk, [&](U32 begin) {
-                std::vector<Var<F32>> window;
-                for (int i = 0; i < past; ++i) window.emplace_back("window", history(begin + i));
-                k.loop("row", run.first + begin, run.first + min(begin + chunk, run.rows), 1, [&](U32 row) {
-                    const F32 now = x[row].load(channel);
-                    Var<F32> sum("sum", fma(now, taps[past], shift));
-                    for (int i = 0; i < past; ++i) {
-                        sum = fma(window[i], taps[i], sum);
-                        window[i] = i + 1 < past ? window[i + 1].get() : now;
-                    }
+                std::vector<Var<F32>> window = histories("window", begin, past + 1);
+                const std::vector<Var<F32>> kept = histories("kept", run.rows, past);
+
+                const U32 end = run.first + min(begin + chunk, run.rows);
+                k.long_loop("row", run.first + begin, end, 1, [&](U32 row) {
+                    Var<F32> sum("sum", shift);
+                    for (int i = 0; i <= past; ++i) sum = fma(window[i], taps[i], sum);
+                    for (int i = 0; i < past; ++i) window[i] = window[i + 1].get();
+                    k.when(row + 1 < end, [&] { window[past] = x[row + 1].load(channel); });
                     y[row].store(channel, sum * sigmoid(sum));
                 });
-            });
-            k.when(own_chunk == 0, [&] {
-                std::vector<F32> kept;
-                for (int i = 0; i < past; ++i) kept.push_back(history(run.rows + i));
-                for (int i = 0; i < past; ++i) state[run.slot].store(channel + i * x.columns, kept[i]);
+                k.when(begin == 0, [&] {
+                    for (int i = 0; i < past; ++i) state[run.slot].store(channel + i * x.columns, kept[i].get());
+                });
             });
         }));
 }

@@ -13,28 +13,41 @@ struct Plan {
 
     int runs() const { return threads / lanes; }
     int chunk() const { return runs() * cells; }
+    int shared_bytes() const {
+        return 4 * (runs() * (8 * lanes + 4) + 8 * lanes * (heads + 1)) + Kernel::reduction_bytes;
+    }
 };
+
+/// Heads share reads of the cache when reading is the cost, or when there are workgroups to spare.
+int sharing_heads(const Target& target, const Attending& job, int lanes, bool deep) {
+    const graph::Attention& op = job.op;
+    const int rows = job.output.rows;
+    const int room = target.capabilities.shared_bytes / 8 / (32 * lanes) - 1;
+    for (int heads = std::min(rows > 1 ? 4 : 2, room); heads > 1; --heads) {
+        const bool enough = deep || rows * op.heads / heads >= target.compute_units() * 3 / 4;
+        if (op.heads / op.kv_heads % heads == 0 && enough) return heads;
+    }
+    return 1;
+}
 
 Plan plan_rows(const Target& target, const Attending& job) {
     const graph::Attention& op = job.op;
     const int units = target.compute_units();
-    const int rows = job.output.rows;
     const int depth = std::min(job.pages.columns * graph::page_cells, op.window > 0 ? op.window : INT32_MAX);
     // Splitting costs a stage to merge, which a shallow context does not earn back.
-    const bool deep = depth > 512;
-    Plan plan{
-        .lanes = power_above(graph::padded_head(std::max(op.key_head, op.value_head)) / 8), .heads = 1, .splits = 1};
-    const int most_heads = std::min(rows > 1 ? 4 : 2, target.capabilities.shared_bytes / 8 / (32 * plan.lanes) - 1);
-    for (int heads = 2; heads <= most_heads; ++heads) {
-        if (op.heads / op.kv_heads % heads == 0 && (deep || rows * op.heads / heads >= units * 3 / 4))
-            plan.heads = heads;
-    }
-    const int workgroups = rows * op.heads / plan.heads;
-    const int wanted = workgroups > 2 * units ? 128 : 256;
-    plan.threads = std::min(target.threads(std::max(wanted, plan.lanes)),
-                            power_below(target.capabilities.shared_bytes / (plan.lanes < 8 ? 96 : 48)));
-    plan.cells = deep || rows > 32 ? 4 : 2;
-    if (deep) plan.splits = std::clamp(4 * units / workgroups, 1, std::min(64, divide_up(depth, plan.chunk())));
+    const bool deep = depth > 256;
+    Plan plan{.lanes = power_above(graph::padded_head(std::max(op.key_head, op.value_head)) / 8)};
+    plan.heads = sharing_heads(target, job, plan.lanes, deep);
+    plan.cells = deep || job.output.rows > 32 ? 4 : 2;
+
+    const int workgroups = job.output.rows * op.heads / plan.heads;
+    const int alone = deep ? 256 : std::clamp(32 * plan.lanes, 256, 512);
+    const int wanted = workgroups > 2 * units ? 128 : workgroups > units / 2 ? 256 : alone;
+    plan.threads = target.threads(std::max(wanted, plan.lanes));
+    while (plan.shared_bytes() > target.capabilities.shared_bytes && plan.threads > plan.lanes) plan.threads /= 2;
+
+    const int filling = (depth > 2048 ? 4 : 2) * units / workgroups;
+    plan.splits = deep ? std::clamp(filling, 1, std::min(64, divide_up(depth, plan.chunk()))) : 1;
     return plan;
 }
 

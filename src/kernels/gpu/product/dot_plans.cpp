@@ -78,13 +78,10 @@ private:
         return 4 * words + Decoder::shared_bytes * (std::ssize(pieces_) + 1) <= capabilities.shared_bytes;
     }
 
-    /// As many groups at a time as there are registers for, as long as the slices get nearly equal shares.
-    void choose_batch(DotPlan& plan) const {
-        const int slices = plan.slices / plan.folds;
-        const auto cost = [&](int batch) { return round_up(groups_, slices * batch); };
-        const int in_flight = tokens_ == 1 ? 2 * streams_ : 2;
-        plan.batch = quantized_ ? std::max(1, in_flight / (plan.sets * streams_)) : 1;
-        if (groups_ % plan.batch != 0 || cost(plan.batch) * 8 > cost(1) * 9) plan.batch = 1;
+    /// As many groups at a time as there are registers for.
+    int batch_for(int sets) const {
+        const int lines = tokens_ == 1 ? sets : sets * streams_;
+        return quantized_ && lines == 1 && groups_ % 2 == 0 ? 2 : 1;
     }
 
     /// Workgroups that just fill the device, with equal shares of the rows: all start at once and end together.
@@ -94,7 +91,8 @@ private:
         DotPlan plan = with_lanes(8);
         while (workgroups(plan) > static_cast<int64_t>(target_.compute_units()) * (resident / threads)) {
             plan.lanes += 8;
-            if (plan.lanes > threads / 2) return std::nullopt;
+            if (plan.lanes > (tokens_ == 1 && wanted_threads == resident_threads ? threads : threads / 2))
+                return std::nullopt;
         }
         if (plan.lanes > threads / 4) plan.lanes = round_up(plan.lanes, tile_rows);
         return slice(plan, threads) ? std::optional(plan) : std::nullopt;
@@ -105,12 +103,11 @@ private:
         const int width = plan.lanes * plan.folds;
         const int subgroup = std::max(8, target_.capabilities.subgroup);
         const int step = subgroup / std::gcd(subgroup, width);
-        const int most = std::min({threads / width, most_slices / plan.folds, round_up(groups_, step)}) / step * step;
+        plan.batch = batch_for(plan.sets);
+        const int batches = groups_ / plan.batch;
+        const int most = std::min({threads / width, most_slices / plan.folds, round_up(batches, step)}) / step * step;
         if (most == 0) return false;
-        const bool even = power_below(most) * 4 >= most * 3 && groups_ % power_below(most) == 0;
-        const int turns = divide_up(groups_, most);
-        plan.slices = plan.folds * (even ? power_below(most) : round_up(divide_up(groups_, turns), step));
-        choose_batch(plan);
+        plan.slices = plan.folds * round_up(divide_up(batches, divide_up(batches, most)), step);
         return true;
     }
 
@@ -132,9 +129,10 @@ private:
         const int sums = tokens_ * plan.sets * streams_;
         const int resident = sums >= 32 ? resident_threads / 2 : resident_threads;
         const int64_t share = std::clamp<int64_t>(11L * units * resident / 10 / workgroups(plan), 128, resident);
-        const int threads = target_.threads(power_below(static_cast<int>(share)));
-        plan.slices = std::max(std::min(threads / plan.lanes, power_above(groups_)), 2);
-        choose_batch(plan);
+        const int threads = power_below(static_cast<int>(share));
+        plan.batch = batch_for(plan.sets);
+        const int useful = std::max(64, plan.lanes * power_above(groups_ / plan.batch));
+        plan.slices = target_.threads(std::min(threads, useful)) / plan.lanes;
         return plan;
     }
 

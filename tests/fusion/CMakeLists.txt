@@ -1,0 +1,1 @@
+millrace_test(fusion USES support check)
