@@ -271,6 +271,7 @@ void convolve(Target& target, const graph::Node& node) {
             for (int tap = 0; tap <= past; ++tap) taps.push_back(weight[channel].load(tap));
             const F32 shift = bias ? bias[0].load(channel) : F32(0.0F);
             // Counted from the oldest row of the state. With no branch, all these loads are in flight together.
+            // NVIDIA's OpenCL gave wrong sums for max(at, past) - past with the state stored before the rows.
             const auto history = [&](U32 at) {
                 const F32 input = x[min(run.first + at - past, runs.rows.in(k)-1)].load(channel);
                 const F32 held = past > 0 ? state[run.slot].load(min(at, past - 1) * x.columns + channel) : input;
