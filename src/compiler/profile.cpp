@@ -7,6 +7,8 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/printed.h"
+#include "compiler/executor.h"
+#include "compiler/resident.h"
 
 namespace millrace::compiler {
 namespace {
@@ -17,19 +19,26 @@ constexpr size_t max_slices = 1'000'000;
 
 double now() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
 
+// By a kernel: a copy command may run on another engine of the card, at a third of the rate.
 double measure_bandwidth(Device& device) try {
+    constexpr int columns = 4096;
     const bool discrete = device.info().kind == DeviceKind::Discrete;
-    const size_t bytes = std::min(size_t{discrete ? 256U : 64U} << 20, device.info().capabilities.max_buffer);
-    const Range source{device.allocate(bytes), 0, bytes};
-    const Range target{device.allocate(bytes), 0, bytes};
-    device.copy(target, source);
-    device.copy(source, target);
+    const size_t bytes = std::min(size_t{discrete ? 256U : 64U} << 20, device.info().capabilities.max_binding);
+    const int rows = static_cast<int>(bytes / 4 / columns);
+    graph::Graph graph(device);
+    const graph::Tensor source = graph.use(make_resident(device, "source", Type::F32, rows, columns));
+    const graph::Tensor target = graph.use(make_resident(device, "target", Type::F32, rows, columns));
+    graph.add(graph::Copy{}, {source}, {target});
+    graph.add(graph::Copy{}, {target}, {source});
+    Program program(graph);
+    Executor executor;
+    executor.run(program);
     device.synchronize();
-    const int copies = discrete ? 16 : 4;
+    const int runs = discrete ? 8 : 2;
     const double start = now();
-    for (int copy = 0; copy < copies; ++copy) device.copy(source, target);
+    for (int run = 0; run < runs; ++run) executor.run(program);
     device.synchronize();
-    return 2.0 * copies * static_cast<double>(bytes) / (now() - start);
+    return 4.0 * runs * static_cast<double>(bytes) / (now() - start);
 } catch (const OutOfMemory&) {
     return 0;
 }

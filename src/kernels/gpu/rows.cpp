@@ -101,6 +101,11 @@ Launch copy(const Tensor& from, const Tensor& to) {
     const View x = draft.read_in_place("input", from);
     const View y = draft.write("output", to);
     const int words = from.type == Type::F16 ? from.columns / 2 : from.columns;
+    if (x.aligned && y.aligned && words % 4 == 0) {
+        return for_each_item(draft, from.rows, words / 4, [=](Kernel& /*k*/, U32 row, U32 quad) {
+            y.words().store_quad(row * (y.stride / 4) + quad, x.words().load_quad(row * (x.stride / 4) + quad));
+        });
+    }
     return for_each_item(draft, from.rows, words, [=](Kernel& /*k*/, U32 row, U32 column) {
         y.words().store(row * y.stride + column, x.word(row, column));
     });
