@@ -1,0 +1,241 @@
+"""The commands that run a model, as a user calls them."""
+
+import json
+import os
+import pty
+import select
+import shutil
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import make_twin
+import numpy as np
+import pytest
+from harness import Millrace
+from twin_shapes import DENSE, SMALL
+
+QUESTION = "What is the capital of France?"
+GREEDY = ("--temp", 0, "-n", 12, "--ignore-eos")
+
+
+@pytest.fixture(scope="module")
+def twin(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    path = tmp_path_factory.mktemp("é commands") / "a twin"
+    make_twin.write(path, "small", DENSE)
+    return path
+
+
+def test_a_real_model_answers(millrace: Millrace, smollm2: str) -> None:
+    done = millrace("run", smollm2, "-p", QUESTION, "--temp", 0, "-n", 12)
+    assert done.stdout == "The capital of France is Paris.\n"
+    assert "context: 8192 tokens" in done.stderr
+    raw = millrace("run", "-m", smollm2, "--raw", "-p", "The capital of France is", "--temp", 0, "--stop", ".", "-q")
+    assert (raw.stdout, raw.stderr) == (" Paris\n", "")
+
+
+def test_a_seed_fixes_the_reply(millrace: Millrace, twin: Path) -> None:
+    def reply(*flags: object) -> str:
+        return millrace("run", twin, "-p", "hello", "-n", 20, "--ignore-eos", *flags).stdout
+
+    assert reply("--seed", 1) == reply("-s", 1, "--no-replay", "-ngl", 99, "-t", 1) != reply("--seed", 2)
+    assert reply() != reply()
+    assert reply("--temp", 0) == reply("--top-k", 1) == reply("--top-p", 0) == reply("--min-p", 1)
+    assert reply("--temp", 0) != reply("--temp", 0, "-sys", "-ngl")
+
+
+@pytest.mark.parametrize(
+    "saved", [b"one\ntw\xc3\xb6", b"one\ntw\xc3\xb6\n", b"one\r\ntw\xc3\xb6\r\n", b"\xef\xbb\xbfone\r\ntw\xc3\xb6"]
+)
+def test_a_prompt_is_the_same_however_it_was_saved(
+    millrace: Millrace, twin: Path, tmp_path: Path, saved: bytes
+) -> None:
+    expected = millrace("run", twin, "-p", "one\ntwö", *GREEDY).stdout
+    (tmp_path / "prompt.txt").write_bytes(saved)
+    assert millrace("run", twin, "-f", tmp_path / "prompt.txt", *GREEDY).stdout == expected
+    assert millrace("run", twin, *GREEDY, stdin=saved).stdout == expected
+
+
+def test_text_in_another_encoding_is_refused(millrace: Millrace, twin: Path) -> None:
+    assert "not UTF-8 text at line 2" in millrace.error("run", twin, stdin="one\ntwö!".encode("latin-1"))
+    assert "UTF-8" in millrace.error("run", twin, stdin="one".encode("utf-16"))
+    assert "UTF-8" in millrace.error("run", twin, stdin="one".encode("utf-16-le"))
+
+
+def test_a_prompt_is_never_cut(millrace: Millrace, twin: Path) -> None:
+    error = millrace.error("run", twin, "--raw", "-c", 64, "-p", "x" * 100, status=2)
+    assert "100 tokens" in error
+    assert "holds 64" in error
+    assert "context of 64 tokens is full" in millrace("run", twin, "-c", 64, "-p", "x", "--ignore-eos").stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        (["--temp", "-1"], "--temp"),
+        (["--temp", "nan"], "--temp"),
+        (["-n", "many"], "'many'"),
+        (["-c", "99999999999"], "--ctx-size"),
+        (["-ngl", "half"], "-ngl"),
+        (["--frobnicate"], "--frobnicate"),
+        (["--device", "cuda0"], "cuda0"),
+        (["--device", "cpu,cpu"], "twice"),
+        (["--disable", "magic"], "magic"),
+        (["-f", "prompt.txt"], "not both"),
+        (["--raw", "-sys", "be brief"], "--raw"),
+    ],
+)
+def test_a_wrong_call_is_named(millrace: Millrace, twin: Path, arguments: list[str], named: str) -> None:
+    assert named in millrace.error("run", twin, "-p", "hello", *arguments, status=2)
+
+
+def test_every_command_has_help(millrace: Millrace) -> None:
+    commands = [line.split()[0] for line in millrace("--help").stdout.splitlines() if line.startswith("  ")]
+    assert {"run", "serve", "embed", "devices", "bench", "check", "logits", "perplexity"} <= set(commands)
+    for command in commands:
+        assert f"millrace {command}" in millrace(command, "--help").stdout
+    assert "'walk'" in millrace.error("walk", status=2)
+
+
+def test_output_that_cannot_be_written_is_an_error(millrace: Millrace, twin: Path) -> None:
+    with open("/dev/full", "w") as full:
+        done = subprocess.run([millrace.path, "run", twin, "-p", "x", "-q"], stdout=full, stderr=subprocess.PIPE)
+    assert done.returncode == 1
+    assert done.stderr.startswith(b"millrace: error: cannot write")
+
+
+class Terminal:
+    """A chat on a pseudo-terminal."""
+
+    def __init__(self, *command: object) -> None:
+        self.end, theirs = pty.openpty()
+        words = ["setsid", "--ctty", *map(str, command)]
+        self.process = subprocess.Popen(words, stdin=theirs, stdout=theirs, stderr=theirs, env=os.environ | {"LANG": "C"})
+        os.close(theirs)
+
+    def until(self, ending: str) -> str:
+        seen, deadline = b"", time.monotonic() + 60
+        while ending.encode() not in seen:
+            assert select.select([self.end], [], [], max(0, deadline - time.monotonic()))[0], seen[-500:]
+            seen += os.read(self.end, 65536)
+        return seen.decode(errors="replace").replace("\r", "")
+
+    def type(self, keys: str) -> None:
+        os.write(self.end, keys.encode())
+
+    def say(self, keys: str) -> str:
+        """What is printed between the echo and the next prompt."""
+        self.type(keys + "\r")
+        return self.until("\n> ").partition("\n")[2].removesuffix("> ")
+
+
+@pytest.fixture
+def terminals() -> Iterator[list[Terminal]]:
+    opened: list[Terminal] = []
+    yield opened
+    for terminal in opened:
+        terminal.process.kill()
+        terminal.process.wait()
+        os.close(terminal.end)
+
+
+def test_a_chat_edits_remembers_and_survives_a_long_message(
+    millrace: Millrace, smollm2: str, terminals: list[Terminal]
+) -> None:
+    chat = Terminal(millrace.path, "run", smollm2, "--temp", 0, "-c", 160, "-n", 16)
+    terminals.append(chat)
+    chat.until("\n> ")
+    assert "Paris" in chat.say("What is the capital of Spain" + "\x7f" * 5 + "France?")
+    assert "but the context holds 160" in chat.say("1" * 200)
+    assert "Rome" in chat.say("And of Italy?")
+    chat.say("/clear")
+    assert "Zoë" in chat.say("Write a greeting to Zoë.")
+    chat.type("\x04")
+    assert chat.process.wait(30) == 0
+
+
+def test_ctrl_c_stops_the_reply_and_not_the_chat(millrace: Millrace, twin: Path, terminals: list[Terminal]) -> None:
+    chat = Terminal(millrace.path, "run", twin, "--ignore-eos", "--seed", 1)
+    terminals.append(chat)
+    chat.until("\n> ")
+    for _ in range(2):
+        chat.type("go\r")
+        chat.until(" w")
+        chat.type("\x03")
+        assert "is full" not in chat.until("\n> ")
+    chat.type("/exit\r")
+    assert chat.process.wait(30) == 0
+
+
+def test_devices_lists_the_cpu_and_one_default(millrace: Millrace) -> None:
+    devices = millrace.json("devices", "--json")
+    assert [device["kind"] for device in devices if device["default"]] in (["discrete"], ["integrated"], ["cpu"])
+    text = millrace("devices").stdout
+    assert all(device["name"] in text and device["total_memory"] > 0 for device in devices)
+
+
+@pytest.mark.parametrize("shape", ["llama", "granitehybrid"])
+def test_bench_times_each_combination(millrace: Millrace, tmp_path: Path, shape: str) -> None:
+    make_twin.write(tmp_path / "twin.gguf", shape, SMALL[shape])
+    lists = ("-p", "8,16", "-n", 4, "-d", "0,70", "-np", "1,3")
+    rows = millrace.json("bench", tmp_path / "twin.gguf", *lists, "-r", 3, "-o", "json")
+    tests = [(row["n_prompt"], row["n_gen"], row["n_depth"], row["n_parallel"]) for row in rows]
+    assert tests == [(p, n, d, s) for d in (0, 70) for s in (1, 3) for p, n in ((8, 0), (16, 0), (0, 4))]
+    for row in rows:
+        assert len(row["samples_ts"]) == 3
+        assert row["avg_ts"] == pytest.approx(np.mean(row["samples_ts"]))
+        assert 0 < row["load_seconds"] < row["first_token_seconds"]
+    assert "| tg4 @ d70 |" in millrace("bench", tmp_path / "twin.gguf", "-p", 0, "-n", 4, "-d", 70).stdout
+
+
+def test_logits_and_the_flags_for_diagnosis(millrace: Millrace, twin: Path, tmp_path: Path) -> None:
+    ids, out, trace = tmp_path / "ids.txt", tmp_path / "out.npy", tmp_path / "trace.json"
+    ids.write_bytes(b"\xef\xbb\xbf1 2\t3\r\n330")
+    call = ("logits", twin, "--tokens", ids, "-o", out, "--device", "cpu")
+    done = millrace(*call, "-b", 3, "--profile", "--verify", "--trace", trace)
+    logits = np.load(out)
+    assert (logits.shape, logits.dtype) == ((4, DENSE.vocab), np.float32)
+    assert "matmul" in done.stderr
+    assert any("matmul" in event["name"] for event in json.loads(trace.read_text()))
+
+    for text, named, status in (("1 331", "token 331", 2), ("1,2", "'1,2'", 1), (" \n", "no token ids", 1)):
+        ids.write_text(text)
+        assert named in millrace.error(*call, status=status)
+        assert np.array_equal(np.load(out), logits)
+
+
+def test_perplexity_scores_the_second_half_of_each_chunk(millrace: Millrace, twin: Path, tmp_path: Path) -> None:
+    text, ids, out = tmp_path / "text.txt", tmp_path / "ids.txt", tmp_path / "out.npy"
+    text.write_text("Mill wheels turn as long as water runs, and no longer.\n")
+    tokens = millrace.json("tokenize", twin, stdin=text.read_text())
+    surprise: list[float] = []
+    for chunk in (tokens[:20], tokens[20:40]):
+        ids.write_text(" ".join(map(str, chunk)))
+        millrace("logits", twin, "--tokens", ids, "-o", out)
+        logits = np.load(out).astype(np.float64)
+        surprise += [np.logaddexp.reduce(logits[i]) - logits[i, chunk[i + 1]] for i in range(10, 19)]
+    measured = float(millrace("perplexity", twin, "-f", text, "-c", 20).stdout.split()[4])
+    assert measured == pytest.approx(np.exp(np.mean(surprise)), rel=0.005)
+    assert "a chunk takes 512" in millrace.error("perplexity", twin, "-f", text)
+
+
+def test_embed_keeps_the_order_of_many_lines(millrace: Millrace, twin: Path) -> None:
+    lines = [f"text {'x' * (i % 7)}" for i in range(1100)]
+    output = millrace("embed", twin, "--pooling", "last", stdin="\r\n".join(lines)).stdout
+    vectors = np.array([json.loads(line) for line in output.splitlines()])
+    assert list((vectors @ vectors[:7].T).argmax(axis=1)) == [i % 7 for i in range(1100)]
+    assert "line 2 is empty" in millrace.error("embed", twin, "--pooling", "last", stdin="a\n\nb")
+    assert "--pooling" in millrace.error("embed", twin, stdin="a", status=2)
+
+
+def test_a_model_runs_without_the_fast_paths_that_failed_on_first_use(
+    millrace: Millrace, twin: Path, tmp_path: Path, need_device: Callable[[str], str]
+) -> None:
+    call = ("run", twin, "--device", need_device("vulkan0"), "-p", "x", "-n", 0)
+    assert "runs with --disable" not in millrace(*call).stderr
+    cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
+    verdicts = shutil.copytree(cache / "millrace/verdicts", tmp_path / "millrace/verdicts")
+    for verdict in verdicts.iterdir():
+        verdict.write_text(verdict.read_text().replace("without: \n", "without: dot\n"))
+    assert "runs with --disable dot" in millrace(*call, env={"XDG_CACHE_HOME": str(tmp_path)}).stderr
