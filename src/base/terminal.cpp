@@ -3,7 +3,9 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <clocale>
 #include <csignal>
+#include <cstdlib>
 
 namespace millrace::os {
 namespace {
@@ -18,6 +20,13 @@ void on_interrupt(int /*signal*/) {
 }  // namespace
 
 bool is_terminal(std::FILE* stream) { return ::isatty(::fileno(stream)) == 1; }
+
+void prepare_line_editing() {
+    // In the plain C locale, libedit drops all that is not ASCII.
+    std::setlocale(LC_CTYPE, "C.UTF-8");
+    // The packaged ncurses knows only the folder that it was built for.
+    ::setenv("TERMINFO_DIRS", "/etc/terminfo:/lib/terminfo:/usr/share/terminfo", 0);
+}
 
 InterruptFlag::InterruptFlag() {
     interrupted = false;

@@ -6,6 +6,9 @@ namespace millrace::os {
 
 bool is_terminal(std::FILE* stream);
 
+/// Has a line editor read UTF-8 and find the system's descriptions of terminals. Call it before any thread starts.
+void prepare_line_editing();
+
 /// While one exists, Ctrl-C sets a flag in place of ending the program. A second Ctrl-C ends it after all.
 class InterruptFlag {
 public:

@@ -2,15 +2,12 @@
 
 #include <editline/readline.h>
 
-#include <clocale>
 #include <cstdlib>
 #include <memory>
 
 namespace millrace::cli {
 
 std::optional<std::string> read_message() {
-    // In the plain C locale, libedit drops all that is not ASCII.
-    std::setlocale(LC_CTYPE, "C.UTF-8");
     rl_outstream = stderr;
     rl_inhibit_completion = 1;
     std::string message;

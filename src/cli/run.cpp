@@ -2,15 +2,13 @@
 
 #include "base/log.h"
 #include "base/os.h"
-#include "base/printed.h"
 #include "base/terminal.h"
 #include "cli/command.h"
+#include "cli/conversation.h"
 #include "cli/input.h"
 #include "cli/line_editor.h"
 #include "cli/model_flags.h"
-#include "cli/progress_bar.h"
 #include "engine/scheduler.h"
-#include "text/chat.h"
 #include "text/tokenizer.h"
 
 namespace millrace::cli {
@@ -57,70 +55,11 @@ void add_sampling_flags(Flags& flags, Settings& settings) {
     flags.add("-s,--seed", settings.seed, "-1 for a random one", {-1, UINT32_MAX});
 }
 
-void report_speed(const engine::Update& last, double to_first, double after_first) {
-    const int computed = last.prompt_tokens - last.cached_tokens;
-    std::string line = printed("prompt: %d tokens at %.1f a second; reply: %d tokens", computed, computed / to_first,
-                               last.generated_tokens);
-    if (last.generated_tokens > 1) line += printed(" at %.1f a second", (last.generated_tokens - 1) / after_first);
-    notice(line);
+Chat opening_of(const Settings& settings) {
+    Chat opening{.arguments = settings.template_arguments};
+    if (!settings.system.empty()) opening.messages.push_back({.role = "system", .content = settings.system});
+    return opening;
 }
-
-/// Prints the reply as it comes, until it ends or Ctrl-C is pressed, and returns it.
-std::string stream(engine::Scheduler& scheduler, engine::Request request, const os::InterruptFlag* interrupt,
-                   bool quiet) {
-    constexpr double interrupt_latency = 0.05;
-    const double start = seconds_since_start();
-    double first = start;
-    engine::Reply reply = scheduler.generate(std::move(request));
-    engine::Update last;
-    std::string text;
-    while (!reply.done() && (interrupt == nullptr || !interrupt->is_set())) {
-        std::optional<engine::Update> update = reply.next(interrupt != nullptr ? interrupt_latency : -1);
-        if (!update) continue;
-        last = std::move(*update);
-        if (last.generated_tokens == 1) first = seconds_since_start();
-        print(last.text);
-        text += last.text;
-    }
-    const double end = seconds_since_start();
-    if (!text.ends_with('\n')) print("\n");
-    if (last.finish == engine::Finish::Context)
-        notice("the reply was cut, as the context of ", scheduler.info().context, " tokens is full; raise it with -c");
-    if (!quiet && last.generated_tokens > 0) report_speed(last, first - start, end - first);
-    return text;
-}
-
-class Conversation {
-public:
-    Conversation(const Gguf& file, engine::Scheduler& scheduler, const Settings& settings, std::string_view source)
-        : scheduler_(scheduler), settings_(settings), template_(file.metadata(), scheduler.tokenizer(), source) {
-        clear();
-    }
-
-    void clear() {
-        chat_ = {.arguments = settings_.template_arguments};
-        if (!settings_.system.empty()) chat_.messages.push_back({.role = "system", .content = settings_.system});
-    }
-
-    /// A message that fails leaves no trace in the conversation.
-    void say(const std::string& message, const os::InterruptFlag* interrupt) {
-        Chat next = chat_;
-        next.messages.push_back({.role = "user", .content = message});
-        engine::Request request = settings_.request;
-        request.prompts = {template_.encode(next)};
-        request.starts_turn = true;
-        const bool quiet = settings_.options.quiet || interrupt != nullptr;
-        next.messages.push_back(
-            {.role = "assistant", .content = stream(scheduler_, std::move(request), interrupt, quiet)});
-        chat_ = std::move(next);
-    }
-
-private:
-    engine::Scheduler& scheduler_;
-    const Settings& settings_;
-    ChatTemplate template_;
-    Chat chat_;
-};
 
 void chat(Conversation& conversation) {
     notice("Ctrl-C stops a reply, /clear starts afresh, and Ctrl-D or /exit leaves. End a line with \\ to go on.");
@@ -130,7 +69,7 @@ void chat(Conversation& conversation) {
         if (*message == "/clear" || message->empty()) continue;
         try {
             const os::InterruptFlag interrupt;
-            conversation.say(*message, &interrupt);
+            conversation.say(*message, {.interrupt = &interrupt});
         } catch (const UsageError& error) {
             notice("error: ", error.what(), ". The message was dropped; /clear drops the earlier ones too.");
         } catch (const Error& error) {
@@ -152,6 +91,7 @@ int run(Flags& flags) {
     require<UsageError>(!settings.raw || (settings.system.empty() && settings.template_path.empty()),
                         "--raw uses no template, so it takes neither -sys nor --chat-template-file");
     if (settings.seed >= 0) settings.request.sampling.seed = static_cast<uint32_t>(settings.seed);
+    if (chats) os::prepare_line_editing();
     if (!chats) settings.options.kept_sequences = 0;
 
     const Gguf file = model.open();
@@ -165,11 +105,12 @@ int run(Flags& flags) {
     if (settings.raw || (!has_template && !chats && settings.system.empty())) {
         if (!settings.raw) notice("the model has no chat template, so it continues the prompt as plain text");
         settings.request.prompts = {scheduler.tokenizer().encode(settings.prompt, {.parse_control = settings.raw})};
-        stream(scheduler, settings.request, nullptr, settings.options.quiet);
-    } else if (Conversation conversation(file, scheduler, settings, source); chats) {
+        stream_reply(scheduler, settings.request, {.reports_speed = !settings.options.quiet});
+    } else if (Conversation conversation(file.metadata(), scheduler, source, opening_of(settings), settings.request);
+               chats) {
         chat(conversation);
     } else {
-        conversation.say(settings.prompt, nullptr);
+        conversation.say(settings.prompt, {.reports_speed = !settings.options.quiet});
     }
     scheduler.when_idle([&](engine::Runner& runner) { model.report(runner); });
     return 0;

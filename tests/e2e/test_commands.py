@@ -13,8 +13,9 @@ from pathlib import Path
 import make_twin
 import numpy as np
 import pytest
-from harness import Millrace
 from twin_shapes import DENSE, SMALL
+
+from harness import Millrace
 
 QUESTION = "What is the capital of France?"
 GREEDY = ("--temp", 0, "-n", 12, "--ignore-eos")
@@ -46,7 +47,7 @@ def test_a_seed_fixes_the_reply(millrace: Millrace, twin: Path) -> None:
 
 
 @pytest.mark.parametrize(
-    "saved", [b"one\ntw\xc3\xb6", b"one\ntw\xc3\xb6\n", b"one\r\ntw\xc3\xb6\r\n", b"\xef\xbb\xbfone\r\ntw\xc3\xb6"]
+    "saved", [b"one\ntw\xc3\xb6", b"one\rtw\xc3\xb6\n \n", b"one\r\ntw\xc3\xb6\r\n", b"\xef\xbb\xbfone\r\ntw\xc3\xb6"]
 )
 def test_a_prompt_is_the_same_however_it_was_saved(
     millrace: Millrace, twin: Path, tmp_path: Path, saved: bytes
@@ -111,7 +112,9 @@ class Terminal:
     def __init__(self, *command: object) -> None:
         self.end, theirs = pty.openpty()
         words = ["setsid", "--ctty", *map(str, command)]
-        self.process = subprocess.Popen(words, stdin=theirs, stdout=theirs, stderr=theirs, env=os.environ | {"LANG": "C"})
+        self.process = subprocess.Popen(
+            words, stdin=theirs, stdout=theirs, stderr=theirs, env=os.environ | {"LANG": "C"}
+        )
         os.close(theirs)
 
     def until(self, ending: str) -> str:
@@ -239,3 +242,11 @@ def test_a_model_runs_without_the_fast_paths_that_failed_on_first_use(
     for verdict in verdicts.iterdir():
         verdict.write_text(verdict.read_text().replace("without: \n", "without: dot\n"))
     assert "runs with --disable dot" in millrace(*call, env={"XDG_CACHE_HOME": str(tmp_path)}).stderr
+
+
+def test_reasoning_is_kept_out_of_the_result(millrace: Millrace, twin: Path, tmp_path: Path) -> None:
+    template = tmp_path / "thinking.jinja"
+    template.write_text("{# ends with </think> #}{{ messages[0].content }}<think>")
+    thought = millrace("run", twin, "--raw", "-p", "why<think>", "-q", *GREEDY).stdout
+    done = millrace("run", twin, "--chat-template-file", template, "-p", "why", "-q", *GREEDY)
+    assert (done.stdout, done.stderr.strip()) == ("\n", thought.strip())
