@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import agree
 import make_twin
 import numpy as np
 import pytest
@@ -221,6 +222,16 @@ def test_perplexity_scores_the_second_half_of_each_chunk(millrace: Millrace, twi
     measured = float(millrace("perplexity", twin, "-f", text, "-c", 20).stdout.split()[4])
     assert measured == pytest.approx(np.exp(np.mean(surprise)), rel=0.005)
     assert "a chunk takes 512" in millrace.error("perplexity", twin, "-f", text)
+
+
+def test_perplexity_is_that_of_llama_cpp(millrace: Millrace, twin: Path, peer: Path, tmp_path: Path) -> None:
+    text, wide = tmp_path / "text.txt", tmp_path / "f32.gguf"
+    text.write_text(" ".join(f"the {i}th mill" for i in range(30)))
+    agree.expand(peer, twin, wide)
+    flags = ["-m", str(wide), "-f", str(text), "-c", "64", "-t", "1", "-ngl", "0"]
+    theirs = subprocess.run([peer / "bin/llama-perplexity", "-dev", "none", *flags], capture_output=True, check=True)
+    expected = float((theirs.stdout + theirs.stderr).partition(b"PPL = ")[2].split()[0])
+    assert float(millrace("perplexity", *flags).stdout.split()[4]) == pytest.approx(expected, rel=0.001)
 
 
 def test_embed_keeps_the_order_of_many_lines(millrace: Millrace, twin: Path) -> None:

@@ -182,6 +182,8 @@ TEST_F(Placing, ExpertsOnTheCpuAndStreamedLayersGiveTheRightReply) {
     engine::Scheduler split(experts, rig.with({.cpu_expert_layers = 2, .context = 256, .batch = 1}));
     Oracle(experts, tolerance_on("vulkan")).expect_right(prompt, answer_of(split, request_for(prompt, 4)));
 
+    // A software driver takes long to compile the products that use matrices.
+    rig.faults["vulkan"].capabilities = Capabilities{};
     const std::vector<Token> long_prompt = random_tokens(128, 1);
     const Gguf dense = TinyModel{}.build();
     engine::Scheduler streamed(dense, rig.with({.devices = {"vulkan0"}, .gpu_layers = 0, .context = 256}));

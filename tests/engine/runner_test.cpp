@@ -179,7 +179,7 @@ TEST(Loading, NamesWhatIsWrongWithAModel) {
     EXPECT_THAT(with("llama.feed_forward_length", 96), throws<Error>("blk.0.ffn_gate.weight is 32 x 64"));
     EXPECT_THAT(with("llama.attention.head_count", 0), throws<Error>("llama.attention.head_count"));
     EXPECT_THAT(with("llama.attention.head_count_kv", 3), throws<Error>("llama.attention.head_count"));
-    EXPECT_THAT(with("llama.attention.key_length", 1 << 24), throws<Error>("heads of 16777216"));
+    EXPECT_THAT(with("llama.attention.key_length", 1 << 24), throws<Error>("33554432 elements"));
     EXPECT_THAT(with("llama.rope.dimension_count", 18), throws<Error>("llama.rope.dimension_count"));
     EXPECT_THAT(with("llama.rope.freq_base", 0), throws<Error>("llama.rope.freq_base"));
     EXPECT_THAT(with("llama.rope.scaling.type", "longrope"), throws<Error>("'longrope', which is not supported"));
@@ -253,6 +253,13 @@ TEST_F(Replay, UploadsAreSeenWhenProfilingAndWhenEachCallWaits) {
     engine::Scheduler waiting(file, rig.with(options));
     expect_same_bits(waiting);
     EXPECT_EQ(waiting.metrics().steps_ahead, 0U);
+}
+
+TEST_F(Replay, TheValidationLayerWouldNoticeARemovedBarrier) {
+    rig.faults["vulkan"].edit_commands = [](std::vector<Command>& commands) { commands.back().barrier = false; };
+    engine::Scheduler scheduler(file, rig.with(options));
+    answer_of(scheduler, request);
+    EXPECT_THAT(take_notices(), testing::Contains(testing::StartsWith("Vulkan validation")));
 }
 
 TEST_F(Replay, NanInUnusedMemoryChangesNothing) {

@@ -62,6 +62,20 @@ TEST_P(EachKind, ANextTurnAnEditAndARepeatReuseThePrefix) {
     ask(joined(joined(other, message(8, 7)), message(9, 8)), 5, other.size());
 }
 
+TEST_P(EachKind, AnEarlierRequestLeavesNoTrace) {
+    const engine::Options options = on("cpu", {.context = 32768, .kept_sequences = 0, .batch = 64});
+    const Request unrelated = request_for(joined({256}, random_tokens(70, 1)), 10);
+    Scheduler fresh(file, options);
+    const Answer expected = answer_of(fresh, unrelated);
+
+    Scheduler used(file, options);
+    answer_of(used, request_for(random_tokens(200, 2), 10));
+    EXPECT_EQ(answer_of(used, unrelated).logprobs, expected.logprobs);
+    used.generate(request_for(random_tokens(200, 3), -1)).for_each([](const engine::Update&) { return false; });
+    EXPECT_EQ(answer_of(used, unrelated).logprobs, expected.logprobs);
+    EXPECT_EQ(used.metrics().cancelled, 1U);
+}
+
 /// Requests with shared prefixes come and go while the cache is too small for all, and each must be right.
 void run_crowd(const Gguf& file, const std::string& backend, const engine::Options& options, int requests,
                int longest) {
