@@ -5,6 +5,31 @@
 #include "engine/scheduler.h"
 
 namespace millrace::engine {
+namespace {
+
+template <class Kind>
+std::function<void()> thrower(std::string message) {
+    return [message = std::move(message)] { throw Kind(message); };
+}
+
+/// One cause may fail many requests, and each of their threads gets an exception of its own.
+std::function<void()> thrower_of(const std::exception_ptr& cause) {
+    try {
+        std::rethrow_exception(cause);
+    } catch (const UsageError& error) {
+        return thrower<UsageError>(error.what());
+    } catch (const DeviceLost& error) {
+        return thrower<DeviceLost>(error.what());
+    } catch (const OutOfMemory& error) {
+        return thrower<OutOfMemory>(error.what());
+    } catch (const std::bad_alloc&) {
+        return thrower<OutOfMemory>("the computer is out of memory");
+    } catch (const std::exception& error) {
+        return thrower<Error>(error.what());
+    }
+}
+
+}  // namespace
 
 Exchange::Exchange(Request checked)
     : request(std::move(checked)), replies(static_cast<int>(request.prompts.size()) * request.choices) {}
@@ -19,17 +44,17 @@ void Exchange::push(Update update) {
     changed_.notify_all();
 }
 
-void Exchange::close(State state, std::exception_ptr cause) {
+void Exchange::close(State state, std::function<void()> failure) {
     {
         const std::scoped_lock lock(mutex_);
         if (!is_open()) return;
         state_ = state;
-        failure_ = std::move(cause);
+        failure_ = std::move(failure);
     }
     changed_.notify_all();
 }
 
-void Exchange::fail(std::exception_ptr cause) { close(State::Failed, std::move(cause)); }
+void Exchange::fail(const std::exception_ptr& cause) { close(State::Failed, thrower_of(cause)); }
 void Exchange::cancel() { close(State::Cancelled, nullptr); }
 
 std::optional<Update> Exchange::take(double seconds) {
@@ -40,7 +65,7 @@ std::optional<Update> Exchange::take(double seconds) {
     else
         changed_.wait_for(lock, std::chrono::duration<double>(seconds), has_news);
     if (updates_.empty()) {
-        if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
+        if (failure_) std::exchange(failure_, nullptr)();
         return std::nullopt;
     }
     Update update = std::move(updates_.front());

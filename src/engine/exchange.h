@@ -27,20 +27,20 @@ public:
 
     // Once it is not open, these three do nothing.
     void push(Update update);
-    void fail(std::exception_ptr cause);
+    void fail(const std::exception_ptr& cause);
     void cancel();
 
     std::optional<Update> take(double seconds);
     bool done() const;
 
 private:
-    void close(State state, std::exception_ptr cause);
+    void close(State state, std::function<void()> failure);
 
     mutable std::mutex mutex_;
     std::condition_variable changed_;
     std::atomic<State> state_ = State::Open;
     std::deque<Update> updates_;
-    std::exception_ptr failure_;
+    std::function<void()> failure_;  ///< throws
     int finished_ = 0;
 };
 
