@@ -50,13 +50,16 @@ Completion::Completion(const Generation& generation, const Tokenizer& tokenizer,
     }
 }
 
+bool Completion::is_end(Token token) const {
+    return !generation_.request.ignore_end && tokenizer_.ends_generation(token);
+}
+
 /// A chat sees control tokens spelled out, for the few that its dialect uses. The others are taken out again here.
 std::string Completion::visible_text(const engine::Update& update) const {
     std::string text = update.text;
     const std::string_view spelling = tokenizer_.bytes(update.token);
-    if (generation_.request.show_control && tokenizer_.is_control(update.token) &&
-        !tokenizer_.ends_generation(update.token) && !generation_.form.dialect.uses(spelling) &&
-        text.ends_with(spelling)) {
+    if (generation_.request.show_control && tokenizer_.is_control(update.token) && !is_end(update.token) &&
+        !generation_.form.dialect.uses(spelling) && text.ends_with(spelling)) {
         text.resize(text.size() - spelling.size());
     }
     return text;
@@ -69,8 +72,7 @@ std::string Completion::add(const engine::Update& update) {
     choice.generated_tokens = update.generated_tokens;
     const std::string text = visible_text(update);
     choice.unsent.add(choice.parser.push(text));
-    if (generation_.request.logprobs &&
-        !(update.finish != engine::Finish::None && tokenizer_.ends_generation(update.token))) {
+    if (generation_.request.logprobs && !is_end(update.token)) {
         choice.scores.push_back({{update.token, update.logprob}, update.likeliest, choice.characters});
         choice.characters += characters_in(tokenizer_.bytes(update.token));
     }

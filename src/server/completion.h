@@ -41,6 +41,8 @@ private:
         int generated_tokens = 0;
     };
 
+    /// Whether the token ends a reply, and so is no part of it.
+    bool is_end(Token token) const;
     std::string visible_text(const engine::Update& update) const;
     Json envelope(Json::Array choices) const;
     Json choice_json(int index, const Delta& delta, const std::vector<Scored>& scores, const char* finish_reason) const;

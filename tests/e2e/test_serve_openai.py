@@ -152,6 +152,8 @@ def test_bias_penalties_and_logprobs(noise: Server) -> None:
     assert chat(logit_bias={ord("z"): 100})["message"]["content"] == "z" * 30
     assert chat(logit_bias={ord("z"): 12}, frequency_penalty=2)["message"]["content"].count("z") < 15
     assert chat(logit_bias={257: 100})["message"]["content"] == "", "a control token is not shown"
+    endless = chat(logit_bias={258: 100}, ignore_eos=True, logprobs=True)
+    assert (endless["message"]["content"], len(endless["logprobs"]["content"])) == ("", 30)
     for scored in chat(logprobs=True, top_logprobs=3)["logprobs"]["content"]:
         values = [other["logprob"] for other in scored["top_logprobs"]]
         assert 0 > scored["logprob"] == values[0] >= values[1] >= values[2]
