@@ -2,6 +2,7 @@
 
 #include <array>
 #include <charconv>
+#include <cmath>
 #include <map>
 #include <utility>
 
@@ -63,7 +64,7 @@ const char* shared_pattern(Op op) {
 std::string bare(const std::string& text) { return text.starts_with('(') ? text.substr(1, text.size() - 2) : text; }
 
 std::string float_literal(float value) {
-    require(value - value == 0, "a kernel's literal must be finite");
+    require(std::isfinite(value), "a kernel's literal must be finite");
     std::array<char, 32> digits{};
     std::string text(digits.data(), std::to_chars(digits.begin(), digits.end(), value).ptr);
     text += text.find_first_of(".e") == std::string::npos ? ".0f" : "f";

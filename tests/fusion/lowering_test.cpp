@@ -15,7 +15,8 @@ namespace {
 
 using graph::Tensor;
 
-Capabilities card(int threads, int shared_bytes, int units, int subgroup, std::optional<MatrixShape> matrix = {}) {
+constexpr Capabilities card(int threads, int shared_bytes, int units, int subgroup,
+                            std::optional<MatrixShape> matrix = {}) {
     return {.max_threads = threads,
             .shared_bytes = shared_bytes,
             .max_bindings = 32,
@@ -26,7 +27,7 @@ Capabilities card(int threads, int shared_bytes, int units, int subgroup, std::o
             .matrix = matrix};
 }
 
-const Capabilities large_card = card(1024, 48 << 10, 132, 32, MatrixShape{16, 16, 16});
+constexpr Capabilities large_card = card(1024, 48 << 10, 132, 32, MatrixShape{16, 16, 16});
 
 struct Shape {
     int rows = 1;

@@ -279,6 +279,7 @@ void convolve(Target& target, const graph::Node& node) {
             };
             const auto histories = [&](const char* name, U32 first, int count) {
                 std::vector<Var<F32>> values;
+                values.reserve(count);
                 for (int i = 0; i < count; ++i) values.emplace_back(name, history(first + i));
                 return values;
             };

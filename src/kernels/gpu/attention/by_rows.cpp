@@ -113,6 +113,7 @@ public:
                 fetch(chunk + step);
             });
             std::vector<Bool> valid;
+            valid.reserve(plan_.cells);
             for (int i = 0; i < plan_.cells; ++i) valid.push_back(attended(chunk, i, end_));
             absorb(quads, valid);
         });

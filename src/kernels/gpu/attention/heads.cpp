@@ -23,6 +23,7 @@ Launch each_head(const Target& target, Draft& draft, const Heads& heads, const S
         const HeadReader::Slice slice = reader.read(row, head, lane, span);
         const F32 scale = reader.scale(reader.normalized() ? k.lane_sum(slice.squares, lanes) : slice.squares);
         std::vector<F32> values;
+        values.reserve(span);
         for (const F32& value : slice.values) values.push_back(value * scale);
         k.when(item < total.in(k), [&] { store(k, row, head, lane * span, values); });
     });

@@ -136,6 +136,8 @@ private:
             const int column = depth * g.shape.k / 8;
             std::vector<MatrixA> a;
             std::vector<MatrixB> b;
+            a.reserve(g.token_fragments);
+            b.reserve(g.row_fragments);
             for (int i = 0; i < g.token_fragments; ++i) {
                 a.push_back(
                     slab_.load_matrix<MatrixA>(tokens + (i * g.shape.m * g.line + column), g.line, Order::Rows));
