@@ -13,7 +13,7 @@ import json
 import re
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 
@@ -37,6 +37,7 @@ class Case:
     matrices: bool = True
     device: str = "vulkan0"
     repeats: int = 5
+    rounds: int = 2
 
 
 @dataclass(frozen=True)
@@ -48,16 +49,17 @@ class Result:
     limit: float
 
 
-TWINS = "llama-8b llama-1b qwen3-0.6b qwen3-32b qwen3-30b-a3b qwen35-9b granite-h-micro granite-h-tiny"
+TWINS = "llama-8b llama-1b qwen3-0.6b qwen3-30b-a3b qwen35-9b granite-h-micro granite-h-tiny"
 CASES = {twin: Case(twin, twin) for twin in TWINS.split()} | {
+    "qwen3-32b": Case("qwen3-32b", "qwen3-32b", repeats=3, rounds=1),
     "deep": Case("llama-8b at depth 8,192", "llama-8b", depth=8192),
-    "deepest": Case("llama-8b at depth 65,536", "llama-8b", depth=65536, repeats=2),
+    "deepest": Case("llama-8b at depth 65,536", "llama-8b", depth=65536, repeats=2, rounds=1),
     "four": Case("llama-8b, 4 sequences", "llama-8b", sequences=4),
     "sixteen": Case("llama-8b, 16 sequences", "llama-8b", sequences=16),
     "plain": Case("llama-8b, no matrix units", "llama-8b", matrices=False),
-    "opencl": Case("llama-8b through OpenCL", "llama-8b", device="opencl0"),
-    "kompute": Case("llama-8b through Kompute", "llama-8b", device="kompute0"),
-    "webgpu": Case("llama-8b through WebGPU", "llama-8b", device="webgpu0"),
+    "opencl": Case("llama-8b through OpenCL", "llama-8b", device="opencl0", rounds=1),
+    "kompute": Case("llama-8b through Kompute", "llama-8b", device="kompute0", rounds=1),
+    "webgpu": Case("llama-8b through WebGPU", "llama-8b", device="webgpu0", rounds=1),
 }
 
 
@@ -78,8 +80,8 @@ def batched(race: Race, model: Path, sequences: int) -> tuple[float, float]:
     return rates(*race.engine, "bench", model, *flags)[f"tg{TOKENS}@0"], theirs
 
 
-def measure(case: Case, race: Race, model: Path, bandwidth: float) -> Result:
-    race = replace(race, device=case.device)
+def measure(case: Case, peer: Path, engine: list[str], model: Path, bandwidth: float) -> Result:
+    race = Race(peer, engine, case.device, case.rounds)
     if case.sequences > 1:
         return Result(batched(race, model, case.sequences), None, limit(case, bandwidth))
     work = ["-p", "512", "-n", str(TOKENS), "-d", str(case.depth), "-r", str(case.repeats), "-t", "4"]
@@ -119,7 +121,6 @@ def main() -> None:
     parser.add_argument("--bandwidth", type=float, help="the card's read bandwidth in GB/s")
     parser.add_argument("--results", type=Path, default=DOCS / "speed.json")
     parser.add_argument("--twins", type=Path, default=Path(tempfile.gettempdir()))
-    parser.add_argument("--rounds", type=int, default=2)
     args = parser.parse_args(own)
     saved = json.loads(args.results.read_text()) if args.results.exists() else {}
     results = {name: Result(**fields) for name, fields in saved.items()}
@@ -132,9 +133,8 @@ def main() -> None:
     twins = list(dict.fromkeys(CASES[name].twin for name in args.cases))
     with ThreadPoolExecutor() as pool:
         models = dict(zip(twins, pool.map(partial(locate, twins=args.twins), twins), strict=True))
-    race = Race(args.peer, engine, "", args.rounds)
     for name in args.cases:
-        results[name] = measure(CASES[name], race, models[CASES[name].twin], args.bandwidth)
+        results[name] = measure(CASES[name], args.peer, engine, models[CASES[name].twin], args.bandwidth)
         print(row(name, results[name]), flush=True)
         lines = [f"{json.dumps(key)}: {json.dumps(asdict(value))}" for key, value in results.items()]
         args.results.write_text("{\n" + ",\n".join(lines) + "\n}\n")
