@@ -74,7 +74,9 @@ void Translator::find_temporaries() {
     std::unordered_map<const ggml_tensor*, int> uses_here;
     for (const Node& node : nodes_) {
         const ggml_tensor& tensor = *node.tensor;
-        if (is_computed(tensor) && tensor.view_src == nullptr) temporaries_[&tensor] = {};
+        // Indices are never fused away, and ggml's callers read the experts' even where a graph does not ask for them.
+        if (is_computed(tensor) && tensor.view_src == nullptr && tensor.op != GGML_OP_ARGSORT)
+            temporaries_[&tensor] = {};
         const bool product = tensor.op == GGML_OP_MUL_MAT || tensor.op == GGML_OP_MUL_MAT_ID;
         for (size_t slot = 0; slot < GGML_MAX_SRC; ++slot) {
             const ggml_tensor* source = tensor.src[slot];
