@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "base/os.h"
+#include "compiler/key.h"
 #include "compiler/profile.h"
 #include "compiler/recorder.h"
 #include "compiler/uploader.h"
@@ -37,20 +38,17 @@ namespace {
 /// A plan holds its residents, so no other can take the address of one while the key is in use.
 std::string key_of(const graph::Graph& graph) {
     std::string key;
-    const auto add = [&](auto... fields) {
-        (key.append(reinterpret_cast<const char*>(&fields), sizeof(fields)),
-         ...);  // NOLINT(bugprone-sizeof-expression)
-    };
     const auto add_all = [&](const std::vector<graph::Tensor>& tensors) {
-        add(tensors.size());
+        add_to_key(key, tensors.size());
         for (const graph::Tensor& view : tensors)
-            add(view.value, view.type, view.rows, view.columns, view.stride, view.offset);
+            add_to_key(key, view.value, view.type, view.rows, view.columns, view.stride, view.offset);
     };
-    add(graph.values().size());
-    for (const auto& value : graph.values()) add(value.type, value.rows, value.columns, value.resident.get());
+    add_to_key(key, graph.values().size());
+    for (const auto& value : graph.values())
+        add_to_key(key, value.type, value.rows, value.columns, value.resident.get());
     for (const graph::Node& node : graph.nodes()) {
         key += graph::key_of(node.op);
-        add(node.device);
+        add_to_key(key, node.device);
         add_all(node.inputs);
         add_all(node.outputs);
     }

@@ -84,7 +84,8 @@ std::vector<Submission> record_segment(Device& device, std::vector<Bound>& bound
             load += next->share;
             submission.parts.push_back(next->part);
             commands.push_back(std::move(next->dispatch.command));
-        } while (++next != bound.end() && load + next->share <= 1 &&
+            ++next;
+        } while (next != bound.end() && load + next->share <= 1 &&
                  (!options.verify || next->part.step == submission.parts.front().step));
         submission.recording = device.record(std::move(commands), is_timed(options));
     }

@@ -3,8 +3,6 @@
 #include <ggml-backend-impl.h>
 #include <ggml-impl.h>
 
-#include <deque>
-
 #include "base/error.h"
 #include "compiler/footprint.h"
 #include "ggml/offers.h"
@@ -146,12 +144,12 @@ ggml_backend_i backend_table() {
     return table;
 }
 
-/// A deque, since ggml keeps pointers to them.
 struct Exposed {
     ggml_backend_device device;
     ggml_backend_buffer_type buffers;
 };
-std::deque<Exposed> exposed;
+/// ggml keeps pointers into it.
+std::vector<Exposed> exposed;
 
 void get_memory(ggml_backend_dev_t device, size_t* free, size_t* total) {
     *free = offer_of(device).free_memory();
@@ -202,7 +200,9 @@ ggml_backend_reg_t register_devices() noexcept try {
     registry.iface.get_name = [](ggml_backend_reg_t /*registry*/) { return "Millrace"; };
     registry.iface.get_device_count = [](ggml_backend_reg_t /*registry*/) { return exposed.size(); };
     registry.iface.get_device = [](ggml_backend_reg_t /*registry*/, size_t index) { return &exposed[index].device; };
-    for (Offer* offer : make_offers()) {
+    const std::vector<Offer*> offers = make_offers();
+    exposed.reserve(offers.size());
+    for (Offer* offer : offers) {
         Exposed& next = exposed.emplace_back();
         next = {{device_table(), &registry, offer}, {buffer_type_table(), &next.device, nullptr}};
     }

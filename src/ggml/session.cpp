@@ -4,25 +4,25 @@
 #include <utility>
 
 #include "base/error.h"
+#include "compiler/key.h"
 #include "ggml/operators.h"
 
 namespace millrace::ggml {
 namespace {
 
+using compiler::add_to_key;
+
 /// All that a translation depends on, but for the store.
 std::string key_of(std::span<const Node> nodes) {
     std::string key;
-    const auto add = [&](const auto&... fields) {
-        (key.append(reinterpret_cast<const char*>(&fields), sizeof(fields)),
-         ...);  // NOLINT(bugprone-sizeof-expression)
-    };
     const auto add_tensor = [&](const ggml_tensor* tensor) {
-        add(tensor);
-        if (tensor != nullptr) add(tensor->op, tensor->type, tensor->ne, tensor->nb, tensor->data, tensor->view_src);
+        add_to_key(key, tensor);
+        if (tensor != nullptr)
+            add_to_key(key, tensor->op, tensor->type, tensor->ne, tensor->nb, tensor->data, tensor->view_src);
     };
     for (const auto& [tensor, uses] : nodes) {
         add_tensor(tensor);
-        add(uses, tensor->flags, tensor->op_params);
+        add_to_key(key, uses, tensor->flags, tensor->op_params);
         for (const ggml_tensor* source : tensor->src) add_tensor(source);
     }
     return key;
