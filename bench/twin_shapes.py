@@ -64,7 +64,7 @@ SMALL = {
     "llama": replace(DENSE, rope_factors=True),
     "llama-experts": ROUTED,
     "qwen2": replace(DENSE, arch="qwen2", heads=4, head=64),  # whose heads must fill the width
-    "qwen3": replace(DENSE, arch="qwen3", tied=True),
+    "qwen3": replace(DENSE, arch="qwen3", tied=True, layers=3),  # enough to split over three devices
     "qwen3moe": replace(ROUTED, arch="qwen3moe"),
     "qwen35": replace(DENSE, arch="qwen35", period=2, state=64),
     "qwen35moe": replace(ROUTED, arch="qwen35moe", period=2, state=64, shared_ffn=352),

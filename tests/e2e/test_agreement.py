@@ -28,7 +28,7 @@ COVERING = {
     "opencl0": ["small-qwen3"],
     "webgpu0": ["small-granitehybrid"],
     "kompute0": ["small-qwen3", "type-Q4_K"],
-    SPLIT: ["small-gemma4"],
+    SPLIT: ["small-qwen3"],
 }
 
 
