@@ -2,6 +2,10 @@
 // constant weights after it, so that no mutation is spent on weights.
 #include "formats/gguf.h"
 
+#include <array>
+#include <cstring>
+#include <random>
+
 #include "base/error.h"
 #include "base/log.h"
 #include "engine/memory.h"
@@ -39,4 +43,25 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
         }
     }
     return 0;
+}
+
+extern "C" size_t LLVMFuzzerMutate(char* data, size_t size, size_t most);
+
+/// Blind changes mostly break the header's framing, so half of them set an integer key near its value or to an edge.
+extern "C" size_t LLVMFuzzerCustomMutator(char* data, size_t size, size_t most, unsigned seed) {
+    constexpr std::string_view integer_tag("\4\0\0\0", 4);
+    const std::string_view bytes(data, size);
+    std::vector<size_t> places;
+    for (size_t at = 1; at + 8 <= size; ++at) {
+        if (bytes[at - 1] >= 'a' && bytes.substr(at).starts_with(integer_tag)) places.push_back(at + 4);
+    }
+    std::minstd_rand random(seed);
+    if (places.empty() || random() % 2 == 0) return LLVMFuzzerMutate(data, size, most);
+    char* place = data + places[random() % places.size()];
+    uint32_t old = 0;
+    std::memcpy(&old, place, sizeof(old));
+    const auto values = std::to_array<uint32_t>(
+        {0, 1, 2, 3, old - 1, old + 1, old / 2, old * 2, 1U << random() % 32, INT32_MAX, UINT32_MAX});
+    std::memcpy(place, &values[random() % values.size()], sizeof(old));
+    return size;
 }
