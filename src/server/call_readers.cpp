@@ -129,9 +129,8 @@ public:
 
 private:
     Progress read_arguments(char byte) override {
-        const int depth = brackets_.read(byte);
-        if (depth > 0 || !is_blank(byte)) arguments += byte;
-        return depth > 0 || is_blank(byte) ? Progress::reading : Progress::complete;
+        arguments += byte;
+        return brackets_.read(byte) == 0 && byte == '}' ? Progress::complete : Progress::reading;
     }
 
     Brackets brackets_;

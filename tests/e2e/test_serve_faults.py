@@ -207,7 +207,19 @@ def test_many_clients_each_get_their_own_reply(millrace: Millrace, model: Path) 
             megabytes.append(server.resident_megabytes())
         print(f"{requests} requests; resident MiB after each half: {megabytes}")
         assert server.metric("requests_failed_total") == server.metric("cache_cells_used") == 0
-        assert megabytes[1] < 1.1 * megabytes[0] + 16
+        # A short run ends before each of the server's threads has been used once; the next test covers it.
+        assert seconds < 120 or megabytes[1] < 1.1 * megabytes[0]
+
+
+def test_memory_stays_level(millrace: Millrace, model: Path) -> None:
+    with serve(millrace, model, "-c", 256, "-np", 2, "--queue", 0) as server:
+        megabytes = []
+        for _ in range(2):
+            for number in range(500):
+                body = {"messages": user(str(number)), "max_tokens": 2, "stream": number % 2 == 0}
+                server.ok(CHAT, body | {"response_format": {"type": "json_object"}})
+            megabytes.append(server.resident_megabytes())
+    assert megabytes[1] < megabytes[0] + 1
 
 
 def test_the_load_script(server: Server) -> None:

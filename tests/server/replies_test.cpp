@@ -69,6 +69,10 @@ TEST(ReplyParser, ReadsSeveralCallsAndStreamsTheirArguments) {
               R"({"x": "lo)");
 }
 
+TEST(ReplyParser, BrokenArgumentsArePassedOnWhole) {
+    EXPECT_EQ(parsed(form_of(dialect_cases[4]), "[TOOL_CALLS]weather[ARGS]éa").calls.at(0).arguments, "éa");
+}
+
 TEST(ReplyParser, TheSchemaTypesABareValue) {
     const Delta reply = parsed(
         form_of(dialect_cases[1]),
