@@ -248,8 +248,7 @@ Value round(Self self, Rest rest) {
 Value format(Self self, Rest rest) {
     Members named;
     for (const auto& [name, value] : rest.named) named.emplace_back(MarkedText(name, Origin::input), value);
-    return percent_formatted(stringified(self),
-                             named.empty() ? Value(rest.positional, Flavour::tuple) : Value(std::move(named)));
+    return percent_formatted(stringified(self), named.empty() ? Value(rest.positional, Flavour::tuple) : Value(named));
 }
 
 Value fall_back(Self self, Rest rest) {
