@@ -47,6 +47,8 @@ public:
     virtual const char* rolled() const { return nullptr; }
     /// Whether a branch that holds a barrier must also end with one.
     virtual bool closes_branches() const { return false; }
+    /// Whether a loop that is spread over the workgroup must count alike in all its threads.
+    virtual bool counts_alike() const { return false; }
 
     virtual std::string word(const Storage& storage, const std::string& index) const = 0;
     /// What can be read or assigned as a quad; empty if it takes four words.

@@ -74,7 +74,12 @@ void Kernel::spread(int count, const LoopBody& body) {
     } else if (count < threads()) {
         when(thread() < count, [&] { body(thread()); });
     } else {
-        loop("i", thread(), count, threads(), body);
+        const U32 begin = thread();
+        const U32 end = count;
+        const U32 step = threads();
+        const size_t header = program_.instructions.size();
+        loop("i", begin, end, step, body);
+        program_.instructions[header].detail = 2;
     }
 }
 

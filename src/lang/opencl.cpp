@@ -92,6 +92,8 @@ public:
     const char* rolled() const override { return "#pragma unroll 1"; }
     /// Otherwise PoCL lets the first thread decide for all the conditions that follow the branch's last barrier.
     bool closes_branches() const override { return !ptx_; }
+    /// Otherwise, between such a branch's barriers, PoCL 3.1 stores where a condition on the index forbids it.
+    bool counts_alike() const override { return !ptx_; }
 
     std::string word(const Storage& storage, const std::string& index) const override {
         return cat(storage.name, '[', index, ']');

@@ -279,6 +279,21 @@ private:
         if (op == Op::End) blocks_.pop_back();
     }
 
+    void open_loop(int number) {
+        const Instruction& instruction = program_.instructions[number];
+        const auto value = [&](int index) { return bare(operand(instruction, index)); };
+        const std::string& index = texts_[number] = name_for(instruction);
+        const bool alike = instruction.detail == 2 && spelling_.counts_alike();
+        const std::string counter = alike ? index + "_round" : index;
+        if (instruction.detail == 1 && spelling_.rolled() != nullptr) line(spelling_.rolled());
+        line(cat("for (", spelling_.declare(Kind::U32, counter, true), " = ", alike ? "0u" : value(0), "; ", counter,
+                 " < ", value(1), "; ", counter, " += ", value(2), ") {"));
+        ++depth_;
+        if (!alike) return;
+        line(cat(spelling_.declare(Kind::U32, index, false), " = ", counter, " + ", value(0), ';'));
+        line(cat("if (", index, " >= ", value(1), ") continue;"));
+    }
+
     void print(int number) {
         const Instruction& instruction = program_.instructions[number];
         if (spelling_.closes_branches()) track_barriers(instruction.op);
@@ -302,14 +317,7 @@ private:
                 line("} else {");
                 ++depth_;
                 break;
-            case Op::Loop: {
-                const std::string& index = texts_[number] = name_for(instruction);
-                if (instruction.detail != 0 && spelling_.rolled() != nullptr) line(spelling_.rolled());
-                line(cat("for (", spelling_.declare(Kind::U32, index, true), " = ", value(0), "; ", index, " < ",
-                         value(1), "; ", index, " += ", value(2), ") {"));
-                ++depth_;
-                break;
-            }
+            case Op::Loop: open_loop(number); break;
             case Op::End:
                 --depth_;
                 line("}");

@@ -36,7 +36,7 @@ struct Instruction {
     Op op;
     Kind kind = Kind::None;
     /// A literal's bits, or the number of an argument, a component, a memory or a variable's declaration.
-    /// For a loop, 1 if it should stay rolled.
+    /// For a loop, 1 if it should stay rolled, and 2 if it starts at the thread and strides by the workgroup.
     uint32_t detail = 0;
     std::array<int, 4> operands = {-1, -1, -1, -1};
     const char* hint = nullptr;
