@@ -42,6 +42,8 @@ gpu::Launch describe_on_host(const Node& node) {
             rows = std::min(rows, lookup ? results : results * matrix_rows);
             launch.flops = lookup ? 0 : 2 * results * matrix_rows * tensor.columns;
         }
+        // Of a state, only the slots of the runs are touched.
+        if (node.outputs.size() > 1 && tensor == node.outputs[1]) rows = node.inputs.back().rows;
         // How much of a cache is touched is known only when the step runs.
         if (tensor.type == Type::F16 && !is_packed(tensor)) rows = 0;
         launch.bytes += rows * static_cast<double>(bytes_of(tensor.type, tensor.columns));
