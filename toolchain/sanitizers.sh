@@ -31,7 +31,7 @@ run_fuzzer() {
     mkdir -p "$folder/corpus"
     [[ ! -d $root/tests/fuzz/seeds/$2 ]] || cp -r "$root/tests/fuzz/seeds/$2/." "$folder/corpus"
     [[ ! -f ${source}_seeds.py ]] ||
-        PYTHONPATH=$root/bench "$toolchain/test/bin/python" "${source}_seeds.py" "$folder/corpus"
+        PYTHONPATH=$root/bench "$toolchain/test/bin/python" "${source}_seeds.py" "$folder/corpus" >/dev/null
     [[ ! -f $source.dict ]] || options+=("-dict=$source.dict")
     say "fuzzing $2 for $1 s"
     if ! "$root/build-fuzz/bin/fuzz_$2" -seed=1 -max_total_time="$1" -timeout=25 -artifact_prefix="$folder/" \
