@@ -93,12 +93,14 @@ private:
     /// One dispatch takes as many pieces as it can bind: not every API overlaps independent dispatches.
     void launch_dots(const Staged& form, std::span<const Piece> pieces) {
         const int table = (work_.table ? 1 : 0) + (work_.shares ? 1 : 0);
+        // Each piece is a branch with barriers in it, which PoCL miscompiles. It has no subgroups, and few others lack
+        // them.
+        const bool merges = work_.kind == Work::Kind::Dense && work_.rows <= 32 && target_.capabilities.subgroup > 0;
         const int inputs = operands_of(x_.input.formula) + (x_.norm_weight ? 1 : 0);
         while (!pieces.empty()) {
             size_t count = 1;
             int operands = table + inputs + operands_of(pieces[0]);
-            while (count < pieces.size() && work_.kind == Work::Kind::Dense && work_.rows <= 32 &&
-                   pieces[count].streams() == pieces[0].streams() &&
+            while (merges && count < pieces.size() && pieces[count].streams() == pieces[0].streams() &&
                    operands + operands_of(pieces[count]) <= most_operands_) {
                 operands += operands_of(pieces[count++]);
             }
