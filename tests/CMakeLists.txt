@@ -5,3 +5,11 @@ foreach(suite ${suites})
     cmake_path(GET suite PARENT_PATH folder)
     add_subdirectory(${folder})
 endforeach()
+
+# These are built elsewhere. A target here lets the lint see them.
+add_library(lint_example OBJECT EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/examples/chat/chat.c)
+target_include_directories(lint_example PRIVATE ${PROJECT_SOURCE_DIR}/include)
+if(MILLRACE_GGML_PREFIX)
+    add_library(lint_peer OBJECT EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/bench/peer_logits.cpp)
+    target_include_directories(lint_peer SYSTEM PRIVATE ${MILLRACE_GGML_PREFIX}/include)
+endif()

@@ -32,7 +32,8 @@ template <class Kind = Error, class... Parts>
 
 template <class Kind = Error, class... Parts>
 void require(bool holds, const Parts&... parts) {
-    if (!holds) [[unlikely]] fail<Kind>(parts...);
+    if (!holds) [[unlikely]]
+        fail<Kind>(parts...);
 }
 
 }  // namespace millrace
