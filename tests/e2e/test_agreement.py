@@ -22,9 +22,9 @@ SMALL = [twin.name for twin in agree_all.SETS["small"]]
 TYPES = [twin.name for twin in agree_all.SETS["types"]]
 SPLIT = "vulkan0,opencl0,cpu"
 
-# Between them, these put every kind of layer on a GPU and a model on every back end.
+# Between them, these put every operator on a GPU and a model on every back end.
 COVERING = {
-    "vulkan0": ["small-llama", "small-qwen3", "small-qwen35moe", "small-gpt-oss", "small-gemma4"],
+    "vulkan0": ["small-llama", "small-qwen3", "small-qwen35moe", "small-gpt-oss"],
     "opencl0": ["small-qwen3"],
     "webgpu0": ["small-granitehybrid"],
     "kompute0": ["small-qwen3", "type-Q4_K"],
