@@ -6,6 +6,7 @@ import pty
 import select
 import shutil
 import subprocess
+import termios
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -125,13 +126,21 @@ class Terminal:
             seen += os.read(self.end, 65536)
         return seen.decode(errors="replace").replace("\r", "")
 
+    def until_prompt(self) -> str:
+        seen, deadline = self.until("\n> "), time.monotonic() + 60
+        # The prompt shows just before the editor takes the terminal, and a Ctrl-D in between would be lost.
+        while termios.tcgetattr(self.end)[3] & termios.ICANON:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+        return seen
+
     def type(self, keys: str) -> None:
         os.write(self.end, keys.encode())
 
     def say(self, keys: str) -> str:
         """What is printed between the echo and the next prompt."""
         self.type(keys + "\r")
-        return self.until("\n> ").partition("\n")[2].removesuffix("> ")
+        return self.until_prompt().partition("\n")[2].removesuffix("> ")
 
 
 @pytest.fixture
@@ -149,7 +158,7 @@ def test_a_chat_edits_remembers_and_survives_a_long_message(
 ) -> None:
     chat = Terminal(millrace.path, "run", smollm2, "--temp", 0, "-c", 160, "-n", 16)
     terminals.append(chat)
-    chat.until("\n> ")
+    chat.until_prompt()
     assert "Paris" in chat.say("What is the capital of Spain" + "\x7f" * 5 + "France?")
     assert "but the context holds 160" in chat.say("1" * 200)
     assert "Rome" in chat.say("And of Italy?")
@@ -162,12 +171,12 @@ def test_a_chat_edits_remembers_and_survives_a_long_message(
 def test_ctrl_c_stops_the_reply_and_not_the_chat(millrace: Millrace, twin: Path, terminals: list[Terminal]) -> None:
     chat = Terminal(millrace.path, "run", twin, "--ignore-eos", "--seed", 1)
     terminals.append(chat)
-    chat.until("\n> ")
+    chat.until_prompt()
     for _ in range(2):
         chat.type("go\r")
         chat.until(" w")
         chat.type("\x03")
-        assert "is full" not in chat.until("\n> ")
+        assert "is full" not in chat.until_prompt()
     chat.type("/exit\r")
     assert chat.process.wait(30) == 0
 
