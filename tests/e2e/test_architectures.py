@@ -1,6 +1,7 @@
 """What must hold of the architectures with no other engine to compare with."""
 
 import json
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -144,3 +145,18 @@ def test_other_ways_to_describe_a_model_give_the_same_logits(
 ) -> None:
     plain, other = (logits(millrace, write(tmp_path, name, changed), 30, "-dev", "cpu") for changed in ({}, keys))
     assert np.array_equal(plain, other)
+
+
+def test_granites_scan_has_one_binding_for_its_overlapping_views_on_webgpu(
+    millrace: Millrace, need_device: Callable[[str], str], tmp_path: Path
+) -> None:
+    folder = tmp_path / "kernels"
+    # The views interleave only where there are several rows.
+    flags = ["-b", 8, "--device", need_device("webgpu0"), "--dump-kernels", folder]
+    logits(millrace, write(tmp_path, "granitehybrid"), 8, *flags)
+    scans = [path.read_text() for path in folder.glob("scan*")]
+    assert scans
+    for text in scans:
+        bindings = {name: set(re.findall(rf"(\w+)\[\(*{name}_0_start", text)) for name in "xBC"}
+        assert len(bindings["x"]) == 1
+        assert bindings["x"] == bindings["B"] == bindings["C"]
