@@ -238,7 +238,7 @@ def test_perplexity_is_that_of_llama_cpp(millrace: Millrace, twin: Path, peer: P
     text.write_text(" ".join(f"the {i}th mill" for i in range(30)))
     agree.expand(peer, twin, wide)
     flags = ["-m", str(wide), "-f", str(text), "-c", "64", "-t", "1", "-ngl", "0"]
-    command = [peer / "bin/llama-perplexity", "-dev", "none", *flags]
+    command = [str(peer / "bin/llama-perplexity"), "-dev", "none", *flags]
     # The peer logs on a thread of its own, and now and then exits before its last line is out.
     logs = (subprocess.run(command, capture_output=True, check=True).stderr for _ in range(30))
     expected = float(next(log for log in logs if b"+/-" in log).partition(b"PPL = ")[2].split()[0])
