@@ -49,8 +49,12 @@ Cases probe_cases();
 // Builders that the cases share with the timings and the probes.
 
 Case product_case(Type type, int outputs, int inputs, int rows);
+/// Of weights whose scales are subnormal halves.
+Case small_scales_case(Type type, int rows);
 /// Norm, gate and up, activation, down, residual.
 Case feed_forward_case(Type type, int width, int hidden, int rows);
+/// The same, routed among experts.
+Case experts_case(Type type, int width, int experts, int used, int rows);
 
 struct Heads {
     int query;

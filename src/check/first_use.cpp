@@ -29,8 +29,8 @@ Disabled with(const Disabled& disabled, std::string_view list) {
 }
 
 std::string fast_paths(const Capabilities& has) {
-    return cat(has.matrix ? " matrix" : "", has.f16 ? " f16" : "", has.dot ? " dot" : "",
-               has.subgroup > 0 ? cat(" subgroup ", has.subgroup) : "");
+    return cat(has.matrix ? " matrix" : "", has.f16 ? " f16" : "", has.flushes_halves ? "" : " subnormals",
+               has.dot ? " dot" : "", has.subgroup > 0 ? cat(" subgroup ", has.subgroup) : "");
 }
 
 /// A verdict's file is a heading that says what was checked, and a line with the retreat.

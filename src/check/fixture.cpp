@@ -43,9 +43,9 @@ Tensor Fixture::input(int rows, int columns, float low, float high) {
 
 Tensor Fixture::output(int rows, int columns, Type type) { return resident(type, rows, columns, {}); }
 
-std::vector<std::byte> Fixture::random_weights(Type type, int rows, int columns) {
+std::vector<std::byte> Fixture::random_weights(Type type, int rows, int columns, float gain) {
     const int64_t count = int64_t{rows} * columns;
-    const float amplitude = std::sqrt(3.0F / static_cast<float>(columns));
+    const float amplitude = gain * std::sqrt(3.0F / static_cast<float>(columns));
     std::vector<std::byte> bytes(bytes_of(type, count));
     if (!quant::can_quantize(type)) {
         // Any bits are a valid block of these types, which starts with its factor. Their codes reach about 200.
@@ -67,12 +67,12 @@ std::vector<std::byte> Fixture::random_weights(Type type, int rows, int columns)
     return bytes;
 }
 
-Tensor Fixture::weight(Type type, int rows, int columns, int matrices) {
+Tensor Fixture::weight(Type type, int rows, int columns, int matrices, float gain) {
     // Quantising is slow, so a large weight repeats its first rows. Their number is prime, to match no tile.
     constexpr int distinct_rows = 251;
     const int all_rows = rows * matrices;
     std::vector<std::byte>& bytes =
-        sources_.emplace_back(random_weights(type, std::min(all_rows, distinct_rows), columns));
+        sources_.emplace_back(random_weights(type, std::min(all_rows, distinct_rows), columns, gain));
     const size_t period = bytes.size();
     bytes.resize(bytes_of(type, int64_t{all_rows} * columns));
     for (size_t at = period; at < bytes.size(); at += period) {

@@ -37,7 +37,7 @@ public:
     /// A resident full of NaN.
     Tensor output(int rows, int columns, Type type = Type::F32);
     /// Packed, and scaled so that a product is about as large as its input. `rows` are those of each matrix.
-    Tensor weight(Type type, int rows, int columns, int matrices = 1);
+    Tensor weight(Type type, int rows, int columns, int matrices = 1, float gain = 1);
 
     /// Adds an operator whose results are new outputs, and returns the first.
     Tensor keep(const graph::Operator& op, const std::vector<Tensor>& inputs);
@@ -58,7 +58,7 @@ public:
 
 private:
     uint32_t next() { return graph::mix(state_ += 0x9E3779B9U); }
-    std::vector<std::byte> random_weights(Type type, int rows, int columns);
+    std::vector<std::byte> random_weights(Type type, int rows, int columns, float gain);
 
     Device* device_;
     uint32_t state_;

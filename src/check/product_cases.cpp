@@ -28,6 +28,8 @@ void add_types(Cases& cases) {
     cases.push_back(product_case(Type::Q4_K, 40, 8448, 1));
     cases.push_back(product_case(Type::Q8_0, 4133, 64, 1));
     cases.push_back(product_case(Type::Q4_K, 290, 256, 260));
+    cases.push_back(small_scales_case(Type::Q4_K, 1));
+    cases.push_back(small_scales_case(Type::Q8_0, 70));
 }
 
 void add_large_activations(Cases& cases) {
@@ -88,17 +90,7 @@ void add_experts(Cases& cases) {
         f.keep(graph::Combine{}, {f.input(170, 45), routing.weights});
     });
     for (const auto& [type, rows] : {std::pair{Type::Q4_K, 1}, {Type::Q8_0, 3}, {Type::Q4_K, 70}}) {
-        cases.emplace_back(cat("expert_matmul ", info(type).name, " in a whole layer, ", rows, " rows"),
-                           gated_tolerance, [=](Fixture& f) {
-                               const int width = type == Type::Q4_K ? 256 : 96;
-                               const Tensor x = f.input(rows, width, -0.1F, 0.1F);
-                               const Tensor input = normalized(f, x);
-                               const auto [ids, weights] = route(f.input(rows, 5, -2, 2), 2);
-                               const Tensor gate = expert_matmul(f.weight(type, width, width, 5), input, ids);
-                               const Tensor up = expert_matmul(f.weight(type, width, width, 5), input, ids);
-                               const Tensor down = expert_matmul(f.weight(type, width, width, 5), silu(gate) * up, ids);
-                               f.keep(add, {x, combine(down, weights)});
-                           });
+        cases.push_back(experts_case(type, type == Type::Q4_K ? 256 : 96, 5, 2, rows));
     }
     for (const int rows : {1, 70}) {
         cases.emplace_back(cat("expert_matmul MXFP4 with bias, unevenly routed, ", rows, " rows"), tolerance::product,
@@ -119,6 +111,11 @@ Case product_case(Type type, int outputs, int inputs, int rows) {
             [=](Fixture& f) { f.keep(graph::Matmul{}, {f.weight(type, outputs, inputs), f.input(rows, inputs)}); }};
 }
 
+Case small_scales_case(Type type, int rows) {
+    return {cat("matmul ", info(type).name, " with subnormal scales, ", rows, " rows"), tolerance::product,
+            [=](Fixture& f) { f.keep(graph::Matmul{}, {f.weight(type, 70, 512, 1, 0.04F), f.input(rows, 512)}); }};
+}
+
 Case feed_forward_case(Type type, int width, int hidden, int rows) {
     return {cat("matmul ", info(type).name, " in a gated feed-forward, ", rows, " rows"), gated_tolerance,
             [=](Fixture& f) {
@@ -128,6 +125,19 @@ Case feed_forward_case(Type type, int width, int hidden, int rows) {
                 const Tensor gate = matmul(f.weight(type, hidden, width), input);
                 const Tensor up = matmul(f.weight(type, hidden, width), input);
                 f.keep(add, {x, matmul(f.weight(type, width, hidden), silu(gate) * up)});
+            }};
+}
+
+Case experts_case(Type type, int width, int experts, int used, int rows) {
+    return {cat("expert_matmul ", info(type).name, " in a whole layer, ", rows, " rows"), gated_tolerance,
+            [=](Fixture& f) {
+                const Tensor x = f.input(rows, width, -0.1F, 0.1F);
+                const Tensor input = normalized(f, x);
+                const auto [ids, weights] = route(f.input(rows, experts, -2, 2), used);
+                const Tensor gate = expert_matmul(f.weight(type, width, width, experts), input, ids);
+                const Tensor up = expert_matmul(f.weight(type, width, width, experts), input, ids);
+                const Tensor down = expert_matmul(f.weight(type, width, width, experts), silu(gate) * up, ids);
+                f.keep(add, {x, combine(down, weights)});
             }};
 }
 

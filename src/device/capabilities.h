@@ -33,6 +33,8 @@ struct Capabilities {
     /// cannot be fixed, this is the smallest.
     int subgroup = 0;
     bool f16 = false;  ///< arithmetic on pairs of halves
+    /// Subnormal halves may be read as zero, so a weight's scales, which are often that small, are read as integers.
+    bool flushes_halves = false;
     bool dot = false;  ///< packed 8-bit dot products
     /// Set only with f16 and a subgroup size that is exact.
     std::optional<MatrixShape> matrix;

@@ -50,7 +50,10 @@ Disabled parse_disabled(std::string_view list) {
 Capabilities without(Capabilities capabilities, const Disabled& disabled) {
     if (disabled.limits) capabilities = within_default_limits(capabilities);
     if (disabled.dot) capabilities.dot = false;
-    if (disabled.f16) capabilities.f16 = false;
+    if (disabled.f16) {
+        capabilities.f16 = false;
+        capabilities.flushes_halves = true;
+    }
     if (disabled.subgroup) capabilities.subgroup = 0;
     if (disabled.matrix || disabled.f16 || disabled.subgroup) capabilities.matrix.reset();
     return capabilities;

@@ -129,6 +129,14 @@ U32 Decoder::code_word(std::span<const U32> fetched, int index, int word) const 
     return low | move_bits(source(layout_.high), high_bits, word % (8 / high_bits) * high_bits, bottom + low_bits);
 }
 
+F32 Decoder::factor_in(U32 word, int half) const {
+    const F32 converted = half == 0 ? low_half(word) : high_half(word);
+    if (!k_.capabilities().flushes_halves) return converted;
+    const U32 bits = word >> 16 * half;
+    const F32 subnormal = to_float(bits & 0x3ff) * as_float(bits_of(F32(0x1p-24F)) | (bits & 0x8000) << 16);
+    return select((bits & 0x7c00) == 0, subnormal, converted);
+}
+
 Group Decoder::group(std::span<const U32> fetched, U32 batch, int index) const {
     const quant::Scheme& scheme = *layout_.scheme;
     Group group{.unit =
@@ -136,23 +144,23 @@ Group Decoder::group(std::span<const U32> fetched, U32 batch, int index) const {
     for (int word = 0; word < 8; ++word) group.codes.push_back(code_word(fetched, index, word));
 
     const U32 factors = field(layout_.factors, fetched, batch, index);
-    const F32 factor = layout_.factors.bits == 8 ? as_float((factors & 255) << 23) : low_half(factors);
+    const F32 factor = layout_.factors.bits == 8 ? as_float((factors & 255) << 23) : factor_in(factors, 0);
     if (layout_.scales.bits == 0) {
         group.scales.push_back(factor);
-        if (scheme.has_mins) group.mins.push_back(high_half(factors));
+        if (scheme.has_mins) group.mins.push_back(factor_in(factors, 1));
         return group;
     }
     const U32 scales = field(layout_.scales, fetched, batch, index);
     if (layout_.mins.bits > 0) {
         const U32 min = (field(layout_.mins, fetched, batch, index) & 15) | (scales >> 2 & 48);
         group.scales.push_back(factor * to_float(scales & 63));
-        group.mins.push_back(high_half(factors) * to_float(min));
+        group.mins.push_back(factor_in(factors, 1) * to_float(min));
         return group;
     }
     for (int byte = 0; byte < layout_.scales.bits / 8; ++byte) {
         group.scales.push_back(factor *
                                (scheme.has_mins ? to_float(scales >> 8 * byte & 15) : signed_byte(scales, byte)));
-        if (scheme.has_mins) group.mins.push_back(high_half(factors) * to_float(scales >> (8 * byte + 4) & 15));
+        if (scheme.has_mins) group.mins.push_back(factor_in(factors, 1) * to_float(scales >> (8 * byte + 4) & 15));
     }
     return group;
 }

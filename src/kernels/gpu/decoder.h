@@ -55,6 +55,7 @@ private:
     int words_of(const Plane& plane) const;
     std::span<const U32> words_in(const Plane& plane, std::span<const U32> fetched) const;
     U32 field(const Plane& plane, std::span<const U32> fetched, U32 batch, int index) const;
+    F32 factor_in(U32 word, int half) const;
     U32 source_word(const Plane& plane, std::span<const U32> fetched, int index, int word) const;
     U32 code_word(std::span<const U32> fetched, int index, int word) const;
     lang::Half2 code_pair(std::span<const U32> fetched, int index, int pair) const;

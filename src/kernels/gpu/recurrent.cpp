@@ -99,7 +99,12 @@ public:
 
     void run(const Run& run) {
         const Row stored = op_.state[run.slot].part(head_ * op_.head + line_, op_.size);
-        for (const F32& value : slice_of(stored)) state_.emplace_back("state", select(run.fresh, 0.0F, value));
+        state_ = k_.vars<F32>("state", 4 * shape_.quads, 0.0F);
+        // A spare team must not read the line that another writes.
+        when_below(k_, first_line_ + team_, op_.head, round_up(op_.head, shape_.lines), [&] {
+            size_t next = 0;
+            for (const F32& value : slice_of(stored)) state_[next++] = select(run.fresh, 0.0F, value);
+        });
         if (shape_.chunk == 0) {
             k_.long_loop("row", run.first, run.first + run.rows, 1,
                          [&](U32 row) { advance(row, inputs(row), value(row, line_)); });
@@ -270,12 +275,17 @@ void convolve(Target& target, const graph::Node& node) {
             std::vector<F32> taps;
             for (int tap = 0; tap <= past; ++tap) taps.push_back(weight[channel].load(tap));
             const F32 shift = bias ? bias[0].load(channel) : F32(0.0F);
+            auto held = k.vars<F32>("held", past, 0.0F);
+            k.when(own_chunk == 0, [&] {
+                for (int i = 0; i < past; ++i)
+                    held[i] = select(run.fresh, 0.0F, state[run.slot].load(channel + i * x.columns));
+            });
             // Counted from the oldest row of the state. With no branch, all these loads are in flight together.
             // NVIDIA's OpenCL gave wrong sums for max(at, past) - past with the state stored before the rows.
             const auto history = [&](U32 at) {
-                const F32 input = x[min(run.first + at - past, runs.rows.in(k)-1)].load(channel);
-                const F32 held = past > 0 ? state[run.slot].load(min(at, past - 1) * x.columns + channel) : input;
-                return select(at >= past, input, select(run.fresh, 0.0F, held));
+                Var<F32> value("value", x[min(run.first + at - past, runs.rows.in(k)-1)].load(channel));
+                for (int i = 0; i < past; ++i) value = select(at == i, held[i].get(), value.get());
+                return value.get();
             };
             const auto histories = [&](const char* name, U32 first, int count) {
                 std::vector<Var<F32>> values;

@@ -50,10 +50,11 @@ void query(Adapter& adapter) {
 
     chain(all, properties.v11);
     chain(all, properties.driver);
+    chain(all, properties.floats);
     chain(features.all, features.small_types);
     chain(features.all, features.half_storage);
     chain(features.all, features.subgroup_types);
-    chain(features.all, features.memory_model);
+
     if (v13 || enable(VK_EXT_SUBGROUP_SIZE_CONTROL_EXTENSION_NAME)) {
         chain(all, properties.subgroup_size);
         chain(features.all, features.subgroup_size);
@@ -63,7 +64,11 @@ void query(Adapter& adapter) {
         chain(features.all, features.maintenance);
     }
     if (v13 || enable(VK_KHR_SHADER_INTEGER_DOT_PRODUCT_EXTENSION_NAME)) chain(features.all, features.dot);
-    if (enable(VK_KHR_COOPERATIVE_MATRIX_EXTENSION_NAME)) chain(features.all, features.matrix);
+    if (enable(VK_KHR_COOPERATIVE_MATRIX_EXTENSION_NAME)) {
+        chain(features.all, features.matrix);
+        chain(features.all, features.memory_model);
+    }
+    if (enable(VK_KHR_SHADER_SUBGROUP_UNIFORM_CONTROL_FLOW_EXTENSION_NAME)) chain(features.all, features.reconvergence);
     if (os::environment("MILLRACE_SHADER_STATISTICS") && enable(VK_KHR_PIPELINE_EXECUTABLE_PROPERTIES_EXTENSION_NAME)) {
         chain(features.all, features.statistics);
     }

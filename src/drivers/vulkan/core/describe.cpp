@@ -12,6 +12,15 @@ constexpr uint32_t preferred_subgroup = 32;
 constexpr uint32_t most_bindings = 32;
 constexpr uint32_t most_groups = (1U << 31) - 1;
 
+// SPIR-V's execution modes.
+struct FloatMode {
+    int number;
+    int capability;
+};
+constexpr FloatMode denorm_preserve{4459, 4464};
+constexpr FloatMode round_to_even{4462, 4467};
+constexpr int subgroup_uniform_control_flow = 4421;
+
 // Subgroups are offered only where a pipeline can be promised full ones of a single size.
 uint32_t subgroup_of(const Properties& properties, const Features& features) {
     constexpr VkSubgroupFeatureFlags needed =
@@ -55,6 +64,19 @@ uint32_t threads_of(const Properties& properties, uint32_t subgroup) {
     return std::min<uint64_t>(threads, uint64_t{subgroup} * properties.subgroup_size.maxComputeWorkgroupSubgroups);
 }
 
+// A device may tie the mode of halves to that of doubles, which no kernel has. One that ties floats to it as well would
+// be slowed by it, and is left to the check at first use.
+std::string mode_of_halves(FloatMode mode, VkShaderFloatControlsIndependence independence, VkBool32 halves,
+                           VkBool32 doubles) {
+    const auto at = [&](int bits) {
+        return cat("spirv_execution_mode(capabilities = [", mode.capability, "], ", mode.number, ", ", bits, ");\n");
+    };
+    if (halves == VK_FALSE) return "";
+    if (independence == VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_ALL) return at(16);
+    return independence == VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_32_BIT_ONLY && doubles == VK_TRUE ? at(16) + at(64)
+                                                                                                   : "";
+}
+
 }  // namespace
 
 DeviceKind kind_of(const Properties& properties) {
@@ -95,6 +117,19 @@ Capabilities capabilities_of(const Properties& properties, const Features& featu
         result.matrix = matrix_of(properties, result.subgroup);
     }
     return result;
+}
+
+std::string execution_modes(const Properties& properties, const Features& features, bool uses_subgroups) {
+    const VkPhysicalDeviceFloatControlsProperties& floats = properties.floats;
+    std::string text = mode_of_halves(denorm_preserve, floats.denormBehaviorIndependence,
+                                      floats.shaderDenormPreserveFloat16, floats.shaderDenormPreserveFloat64) +
+                       mode_of_halves(round_to_even, floats.roundingModeIndependence,
+                                      floats.shaderRoundingModeRTEFloat16, floats.shaderRoundingModeRTEFloat64);
+    if (uses_subgroups && features.reconvergence.shaderSubgroupUniformControlFlow == VK_TRUE) {
+        text += cat(R"(spirv_execution_mode(extensions = ["SPV_KHR_subgroup_uniform_control_flow"], )",
+                    subgroup_uniform_control_flow, ");\n");
+    }
+    return text;
 }
 
 // A card's memory is its largest own heap: a second one is a window on the first. A GPU that shares the host's memory

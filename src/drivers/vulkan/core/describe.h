@@ -14,6 +14,9 @@ DeviceKind kind_of(const Properties& properties);
 /// If so, a pipeline must ask for its size.
 bool subgroup_varies(const Properties& properties);
 Capabilities capabilities_of(const Properties& properties, const Features& features);
+/// GLSL that asks, as far as the device allows, for what Vulkan otherwise leaves to the driver: halves that round to
+/// the nearest and keep subnormals, and subgroups whose threads meet again after a branch.
+std::string execution_modes(const Properties& properties, const Features& features, bool uses_subgroups);
 /// `budget` is null if the driver keeps none.
 Memory memory_of(DeviceKind kind, const VkPhysicalDeviceMemoryProperties& memory,
                  const VkPhysicalDeviceMemoryBudgetPropertiesEXT* budget);

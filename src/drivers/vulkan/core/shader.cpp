@@ -140,6 +140,8 @@ VulkanPipeline::VulkanPipeline(const Context& context, Source compiled)
     : source(std::move(compiled)),
       arguments{VK_SHADER_STAGE_COMPUTE_BIT, 0, static_cast<uint32_t>(source.arguments) * 4} {
     check_source(context.info, source);
+    source.text += "#extension GL_EXT_spirv_intrinsics : require\n" +
+                   execution_modes(context.adapter.properties, context.adapter.features, source.uses_subgroups);
     spirv = compile_spirv(context, source);
     const Owned<VkShaderModule, vkDestroyShaderModule> module(
         context.device, vkCreateShaderModule,

@@ -1,0 +1,2 @@
+millrace_test(simulator USES check LINKS GTest::gmock)
+set_source_files_properties(arithmetic.cpp workgroup.cpp PROPERTIES COMPILE_OPTIONS -O3)

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <span>
+
+#include "lang/program.h"
+
+namespace millrace::simulator {
+
+/// Liberties that Vulkan and WebGPU allow a card. Every simulated card also flushes subnormal floats, rounds inside
+/// a fused multiply-add, and has no sine or cosine beyond pi.
+struct Liberties {
+    bool truncates_halves = false;
+    bool flushes_halves = false;
+};
+
+float half_value(uint32_t bits, const Liberties& liberties);
+
+/// An elementwise instruction over whole registers. `input` is the kind of its first operand.
+void compute(const lang::Instruction& instruction, lang::Kind input, const Liberties& liberties,
+             const std::array<const uint32_t*, 4>& operands, std::span<uint32_t> result);
+
+}  // namespace millrace::simulator

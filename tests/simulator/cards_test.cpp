@@ -1,0 +1,118 @@
+// The kernels on kinds of card that no software driver resembles.
+
+#include <gtest/gtest.h>
+
+#include <map>
+
+#include "base/cat.h"
+#include "base/os.h"
+#include "card.h"
+#include "check/cases.h"
+#include "check/first_use.h"
+
+namespace millrace::simulator {
+namespace {
+
+constexpr int kibibyte = 1024;
+
+struct Kind {
+    std::string name;
+    int threads;
+    int shared_bytes;
+    int compute_units;
+    int subgroup;
+    std::optional<MatrixShape> matrix;
+
+    Capabilities capabilities() const {
+        return {.max_threads = threads,
+                .shared_bytes = shared_bytes,
+                .compute_units = compute_units,
+                .subgroup = subgroup,
+                .f16 = true,
+                .dot = true,
+                .matrix = matrix};
+    }
+};
+
+void PrintTo(const Kind& kind, std::ostream* out) { *out << kind.name; }  // NOLINT(readability-identifier-naming)
+
+const std::vector<Kind>& kinds() {
+    static const std::vector<Kind> all = {
+        {"Lanes64", 1024, 32 * kibibyte, 8, 64},
+        {"Lanes64Matrices16x16x16", 1024, 64 * kibibyte, 3, 64, MatrixShape{16, 16, 16}},
+        {"Lanes32Matrices16x16x16", 1024, 48 * kibibyte, 2, 32, MatrixShape{16, 16, 16}},
+        {"Lanes32Matrices8x16x16", 1024, 64 * kibibyte, 0, 32, MatrixShape{8, 16, 16}},
+        {"Lanes16Matrices8x8x16In16KiB", 512, 16 * kibibyte, 5, 16, MatrixShape{8, 8, 16}},
+        {"Lanes16Matrices16x32x32", 384, 32 * kibibyte, 4, 16, MatrixShape{16, 32, 32}},
+        {"Lanes128Matrices64x64x16", 1024, 16 * kibibyte, 2, 128, MatrixShape{64, 64, 16}},
+        {"NoSubgroupsAnd128Threads", 128, 16 * kibibyte, 1, 0}};
+    return all;
+}
+
+void expect_pass(const check::Outcome& outcome) { EXPECT_EQ(outcome.failure, "") << outcome.name; }
+
+using Cards = testing::TestWithParam<Kind>;
+INSTANTIATE_TEST_SUITE_P(, Cards, testing::ValuesIn(kinds()), [](const auto& info) { return info.param.name; });
+
+TEST_P(Cards, OperatorsMatchTheReference) {
+    EXPECT_EQ(
+        check::check_operators(*open_card(GetParam().capabilities(), {.truncates_halves = true}), {}, expect_pass), 0);
+}
+
+check::Case random_case(check::Fixture& dice) {
+    const auto one_of = [&](std::initializer_list<int> values) { return values.begin()[dice.below(values.size())]; };
+    const int rows = one_of({1, 1, 2, 4, 8, 12, 16, 24, 32, 64});
+    const Type type = weight_types()[dice.below(weight_types().size())].type;
+    switch (dice.below(4)) {
+        case 0: return check::product_case(type, 1 + dice.below(300), 256 * one_of({1, 3, 6, 8, 16, 19, 56}), rows);
+        case 1: return check::feed_forward_case(Type::Q4_K, 256 * one_of({1, 2}), 256 * one_of({1, 3}), rows);
+        case 2:
+            return check::experts_case(Type::Q8_0, 32 * one_of({1, 3, 8}), one_of({10, 16, 60}),
+                                       one_of({1, 2, 4, 6, 8, 10}), rows);
+        default: {
+            const int cache_heads = one_of({1, 2});
+            const check::Heads heads{cache_heads * one_of({1, 2, 3, 4, 7, 8, 16}), cache_heads,
+                                     one_of({32, 64, 80, 96, 128, 256, 512})};
+            check::BatchShape shape{.pages = one_of({4, 8, 32})};
+            const bool decoding = dice.below(2) == 0;
+            for (int run = 0; run < (decoding ? std::min(rows, 4) : 1); ++run) {
+                shape.stretches.push_back({dice.below(decoding ? 64 * shape.pages : 190), decoding ? 1 : rows});
+            }
+            return check::attention_case(cat(rows, decoding ? " decoding" : " rows"), heads, shape,
+                                         {.head_norm = dice.below(2) == 0});
+        }
+    }
+}
+
+/// --gtest_repeat goes on to further seeds.
+TEST_P(Cards, RandomShapesMatchTheReference) {
+    static uint32_t seed = 1;
+    for (int trial = 0; trial < 8; ++trial, ++seed) {
+        Capabilities capabilities = GetParam().capabilities();
+        const auto plain = open_card({});
+        check::Fixture dice(*plain, seed);
+        capabilities.compute_units = 1 << dice.below(8);
+        compiler::Executor executor({.poison = true});
+        SCOPED_TRACE(cat("seed ", seed, ", ", capabilities.compute_units, " units"));
+        const auto card = open_card(capabilities);
+        expect_pass(check::run_case(random_case(dice), *card, executor));
+    }
+}
+
+TEST(FirstUse, ACardThatFlushesSubnormalHalvesIsFoundOutAndThenRight) {
+    const std::string folder = testing::TempDir() + "millrace-simulated-verdicts";
+    for (const Kind& kind : {kinds()[0], kinds()[1]}) {
+        os::remove(folder);
+        const auto open = [&](const Disabled& disabled) {
+            return open_card(without(kind.capabilities(), disabled), {.flushes_halves = true});
+        };
+        const auto card = check::open_checked(open, {}, folder);
+        EXPECT_TRUE(card->info().capabilities.flushes_halves);
+        EXPECT_EQ(card->info().capabilities.subgroup, kind.subgroup);
+        EXPECT_EQ(check::check_operators(*card, {"subnormal"}, expect_pass), 0);
+    }
+    os::remove(folder);
+}
+
+}  // namespace
+}  // namespace millrace::simulator
