@@ -5,6 +5,7 @@
 #include <httplib.h>
 
 #include <atomic>
+#include <future>
 #include <thread>
 
 #include "base/error.h"
@@ -19,6 +20,35 @@ Response too_large() {
     return error_response(
         413, cat("the request's body is larger than the limit of ", HttpServer::largest_body >> 20, " MiB"));
 }
+
+/// A thread for each connection; past the limit, connections wait to be accepted. The library's pool, when it may
+/// grow, can leave a connection waiting behind a long stream. At a fixed size its hundreds of threads each keep a
+/// stack and a cache of freed memory, which swell for minutes.
+class ConnectionThreads final : public httplib::TaskQueue {
+public:
+    explicit ConnectionThreads(size_t most) : most_(most) {}
+
+    bool enqueue(std::function<void()> task) override try {
+        while (count_running() >= most_) std::this_thread::sleep_for(std::chrono::milliseconds(10));
+        threads_.push_back(std::async(std::launch::async, std::move(task)));
+        return true;
+    } catch (const std::system_error&) {
+        return false;
+    }
+
+    void shutdown() override { threads_.clear(); }
+
+private:
+    size_t count_running() {
+        std::erase_if(threads_, [](const std::future<void>& thread) {
+            return thread.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+        });
+        return threads_.size();
+    }
+
+    size_t most_;
+    std::vector<std::future<void>> threads_;
+};
 
 }  // namespace
 
@@ -67,10 +97,7 @@ private:
         constexpr int patience = 30;  // seconds
         // A refused body is read and dropped, up to this much, so that a client that sends it all sees the refusal.
         constexpr size_t most_drained = size_t{1} << 30;
-        // Of fixed size: a pool that grows can leave a connection waiting behind a long stream.
-        server_.new_task_queue = [connections] {
-            return new httplib::ThreadPool(connections, connections, connections);
-        };
+        server_.new_task_queue = [connections] { return new ConnectionThreads(connections); };
         // The default, SO_REUSEPORT, would let two servers share a port without a word.
         server_.set_socket_options(
             [](socket_t socket) { httplib::set_socket_opt(socket, SOL_SOCKET, SO_REUSEADDR, 1); });

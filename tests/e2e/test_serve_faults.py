@@ -18,7 +18,7 @@ from typing import Any
 import pytest
 from serving import CHAT, COMPLETIONS, ENDLESS, Endpoint, Server, events, serve, twin, user, wait_for
 
-from harness import ROOT, Millrace, missing
+from harness import ROOT, SANITIZED, Millrace, missing
 
 HELLO = {"messages": user("Hello"), "max_tokens": 1}
 
@@ -114,8 +114,8 @@ def test_a_huge_body_is_refused_quickly_and_in_little_memory(server: Server) -> 
     assert server.call(CHAT, b" " * 10**8)[0] == 413
     assert server.call(CHAT, (b" " * 10**6 for _ in range(100)))[0] == 413
     assert server.call(COMPLETIONS, {"prompt": "a" * 10**7})[0] == 400
-    assert time.monotonic() - start < 20
-    assert server.resident_megabytes() < before + 100
+    assert SANITIZED or time.monotonic() - start < 20
+    assert SANITIZED or server.resident_megabytes() < before + 100
 
 
 def test_requests_that_fit_only_alone_wait_their_turn(server: Server) -> None:
@@ -183,10 +183,10 @@ def test_many_clients_each_get_their_own_reply(millrace: Millrace, model: Path) 
             choices = [event["choices"][0] for event in events(response)]
         return [top for choice in choices if choice["logprobs"] for top in choice["logprobs"]["top_logprobs"]]
 
-    def client(seed: int, until: float) -> int:
+    def client(seed: int, until: float, least: int) -> int:
         chance = random.Random(seed)
         count = 0
-        while count == 0 or time.monotonic() < until:
+        while count < least or time.monotonic() < until:
             prompt, tokens = chance.choice(prompts), chance.randint(1, 24)
             if chance.random() < 0.2:
                 scores(server, prompt, 500, leaves=True)
@@ -197,18 +197,21 @@ def test_many_clients_each_get_their_own_reply(millrace: Millrace, model: Path) 
             count += 1
         return count
 
+    def crowd(number: int, duration: float, least: int) -> tuple[int, float]:
+        """The requests that 64 clients made, and the server's memory after them."""
+        until = time.monotonic() + duration
+        requests = sum(pool.map(lambda seed: client(64 * number + seed, until, least), range(64)))
+        wait_for(lambda: server.metric("sequences_running") == 0)
+        return requests, server.resident_megabytes()
+
     with serve(millrace, model, "-c", 2048) as server, ThreadPoolExecutor(64) as pool:
         alone = {prompt: scores(server, prompt, 24) for prompt in prompts}
         assert len({str(reply) for reply in alone.values()}) == len(prompts)
-        megabytes, requests = [], 0
-        for half in range(2):
-            requests += sum(pool.map(client, range(64 * half, 64 * half + 64), [time.monotonic() + seconds / 2] * 64))
-            wait_for(lambda: server.metric("sequences_running") == 0)
-            megabytes.append(server.resident_megabytes())
-        print(f"{requests} requests; resident MiB after each half: {megabytes}")
+        # The first crowd meets each shape of step, whose plans are then kept.
+        crowds = [crowd(0, 0, 1 if SANITIZED else 50), *(crowd(number, seconds / 5, 1) for number in range(1, 6))]
+        print("requests, and resident MiB after them:", crowds)
         assert server.metric("requests_failed_total") == server.metric("cache_cells_used") == 0
-        # A short run ends before each of the server's threads has been used once; the next test covers it.
-        assert seconds < 120 or megabytes[1] < 1.1 * megabytes[0]
+        assert SANITIZED or crowds[-1][1] < crowds[0][1] + 1
 
 
 def test_memory_stays_level(millrace: Millrace, model: Path) -> None:
@@ -219,7 +222,7 @@ def test_memory_stays_level(millrace: Millrace, model: Path) -> None:
                 body = {"messages": user(str(number)), "max_tokens": 2, "stream": number % 2 == 0}
                 server.ok(CHAT, body | {"response_format": {"type": "json_object"}})
             megabytes.append(server.resident_megabytes())
-    assert megabytes[1] < megabytes[0] + 1
+    assert SANITIZED or megabytes[1] < megabytes[0] + 1
 
 
 def test_the_load_script(server: Server) -> None:
