@@ -16,6 +16,8 @@ public:
 
     /// Those that share the layers, in order.
     const std::vector<Device*>& chosen() const { return chosen_; }
+    /// The CPU, with fresh figures of its memory.
+    DeviceInfo host() { return registry_.find("cpu"); }
     Device& cpu() const { return *open_.front(); }
     /// Null if none of the chosen is one.
     Device* first_gpu() const;

@@ -59,7 +59,11 @@ int first_where(int least, int most, const Predicate& holds) {
 class Fitter {
 public:
     Fitter(const models::Model& model, Devices& devices, const Options& options)
-        : model_(model), devices_(devices), options_(options), pooling_(pooling_of(model, options)) {
+        : model_(model),
+          devices_(devices),
+          host_(devices.host()),
+          options_(options),
+          pooling_(pooling_of(model, options)) {
         const std::vector<Device*> on_cpu(model.layers, &devices.cpu());
         const Capacity least{.context = 1, .sequence_limit = 1, .pages = 1, .samples = false, .pooling = pooling_};
         survey_ = Workspace(model, {{on_cpu, on_cpu}, least}).survey();
@@ -100,17 +104,38 @@ private:
         std::unique_ptr<Workspace> workspace = declare(placement, context, spill > 0);
         past_binding_limit_ = !workspace;
         if (!workspace) return nullptr;
+        const auto holds = [&](std::string_view memory, size_t needed, size_t room) {
+            if (needed > room) {
+                shortage_ = cat("a context of ", context, " needs ", mebibytes(needed), " MiB of ", memory,
+                                ", which has ", room >> 20, " MiB; lower -c or -np");
+            }
+            return needed <= room;
+        };
+        size_t on_cpu = 0;
+        size_t borrowed = 0;
         for (Device* device : placement.devices()) {
             const Footprint footprint = workspace->footprint(*device);
             const bool pages = may_page && is_cpu(*device);
             const size_t needed = footprint.total() - (pages ? footprint.weights : 0);
-            const size_t room = pages ? device->info().total_memory : budget(*device);
-            if (needed <= room) continue;
-            shortage_ = cat("a context of ", context, " needs ", mebibytes(needed), " MiB of ", footprint.device,
-                            ", which has ", room >> 20, " MiB; lower -c or -np");
-            return nullptr;
+            if (!holds(footprint.device, needed, pages ? device->info().total_memory : budget(device->info())))
+                return nullptr;
+            if (is_cpu(*device)) {
+                on_cpu = needed;
+            } else {
+                borrowed += borrowed_from_host(device->info(), needed);
+            }
         }
+        if (borrowed > 0 && !holds("the host's memory", borrowed + on_cpu, budget(host_))) return nullptr;
         return workspace;
+    }
+
+    /// A GPU that is not a card uses the host's memory, and its driver may not count what others hold of that. A part
+    /// may be set aside for it at boot, but no API tells which: only what exceeds the host's whole memory is sure to
+    /// be.
+    size_t borrowed_from_host(const DeviceInfo& gpu, size_t bytes) const {
+        if (gpu.kind == DeviceKind::Discrete) return 0;
+        const size_t own = gpu.total_memory - std::min(gpu.total_memory, host_.total_memory);
+        return bytes - std::min(bytes, own);
     }
 
     /// Takes fewer rows a step until the temporaries are within the binding limit.
@@ -170,6 +195,7 @@ private:
 
     const models::Model& model_;
     Devices& devices_;
+    DeviceInfo host_;
     const Options& options_;
     Pooling pooling_;
     Survey survey_;

@@ -17,7 +17,7 @@ std::vector<Share> shares_of(const Devices& devices, const Options& options) {
     std::vector<Share> shares;
     for (size_t i = 0; i < devices.chosen().size(); i++) {
         Device* device = devices.chosen()[i];
-        const size_t size = options.shares.empty() ? std::max<size_t>(budget(*device), 1) : options.shares[i];
+        const size_t size = options.shares.empty() ? std::max<size_t>(budget(device->info()), 1) : options.shares[i];
         if (size > 0) shares.push_back({device, static_cast<double>(size)});
     }
     require<UsageError>(!shares.empty(), "--tensor-split must have a number that is not 0");
@@ -62,9 +62,9 @@ std::vector<Device*> Placement::devices() const {
     return all;
 }
 
-size_t budget(const Device& device) {
+size_t budget(const DeviceInfo& device) {
     constexpr size_t most_spared = size_t{512} << 20;
-    const size_t free = device.info().free_memory;
+    const size_t free = device.free_memory;
     return free - std::min(free / 16, most_spared);
 }
 

@@ -6,7 +6,7 @@
 namespace millrace::engine {
 
 /// The bytes that a model may take. The rest of a device's free memory is left to its driver and to other programs.
-size_t budget(const Device& device);
+size_t budget(const DeviceInfo& device);
 
 /// How many steps there are from all on the GPUs to all on the CPU. The first steps each move one layer's experts,
 /// the next each move a layer, and the last stops streaming prompts through the GPU.

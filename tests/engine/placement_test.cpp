@@ -91,6 +91,24 @@ TEST_F(Placing, ShrinksTheContextThenMovesExpertsThenLayers) {
     EXPECT_EQ(placed(file), "cccc");
 }
 
+TEST_F(Placing, AnIntegratedGpuAndTheCpuShareOneMemory) {
+    const Gguf file = TinyModel{.layers = 4, .width = 128}.build();
+    const engine::Options halved{.gpu_layers = 2, .batch = 8};
+    const size_t memory = memory_for(file, {.gpu_layers = 2, .context = 16384, .batch = 8});
+    rig.faults["vulkan"].memory = rig.host_memory = memory;
+    EXPECT_EQ(placed(file, halved), "ccvv");
+    EXPECT_EQ(context, 16384);
+
+    rig.faults["vulkan"].kind = DeviceKind::Integrated;
+    EXPECT_EQ(placed(file, halved), "ccvv");
+    EXPECT_LT(context, 16384 / 2);
+
+    // With more than the host has, the rest is its own.
+    rig.faults["vulkan"].memory = 2 * memory;
+    EXPECT_EQ(placed(file, halved), "ccvv");
+    EXPECT_GT(context, 16384 * 3 / 4);
+}
+
 TEST_F(Placing, TakesASecondCardBeforeTheCpu) {
     if (!have_backend("opencl")) return;
     const Gguf file = TinyModel{.layers = 4, .width = 128}.build();

@@ -14,7 +14,11 @@ public:
     RiggedBackend(Rig& rig, std::string name) : rig_(rig), name_(std::move(name)) {}
 
     std::vector<DeviceInfo> devices() override {
-        if (name_ == "cpu") return {cpu::describe()};
+        if (name_ == "cpu") {
+            DeviceInfo host = cpu::describe();
+            if (rig_.host_memory > 0) host.total_memory = host.free_memory = rig_.host_memory;
+            return {host};
+        }
         DeviceInfo info = registry().find(name_ + "0");
         info.kind = rig_.faults[name_].kind.value_or(info.kind);
         info.identity = name_;

@@ -20,6 +20,8 @@ public:
 
     /// By back end. They apply to a device when it is opened.
     std::map<std::string, Faults> faults;
+    /// If not 0, the memory that the host has, all of it free.
+    size_t host_memory = 0;
     /// The device that was opened last, while it is open.
     std::map<std::string, FaultyDevice*> opened;
 };
