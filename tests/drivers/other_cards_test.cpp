@@ -84,6 +84,24 @@ TEST_F(OtherCards, LavapipesMatricesAreUsedOnlyWithEightLanes) {
     EXPECT_FALSE(with_subgroups(16, 16).matrix);
 }
 
+TEST_F(OtherCards, KernelsAskOnlyForTheModesThatTheCardOffers) {
+    const auto modes = [&] { return execution_modes(properties, features, true); };
+    VkPhysicalDeviceFloatControlsProperties& floats = properties.floats;
+    EXPECT_EQ(modes(), "");
+    floats.denormBehaviorIndependence = VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_ALL;
+    floats.shaderDenormPreserveFloat16 = VK_TRUE;
+    EXPECT_EQ(modes(), "spirv_execution_mode(capabilities = [4464], 4459, 16);\n");
+    floats.denormBehaviorIndependence = VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_32_BIT_ONLY;
+    EXPECT_EQ(modes(), "");
+    floats.shaderDenormPreserveFloat64 = VK_TRUE;
+    EXPECT_TRUE(modes().contains("4459, 16") && modes().contains("4459, 64"));
+    floats.denormBehaviorIndependence = VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE;
+    EXPECT_EQ(modes(), "");
+    features.reconvergence.shaderSubgroupUniformControlFlow = VK_TRUE;
+    EXPECT_TRUE(modes().contains("uniform_control_flow"));
+    EXPECT_EQ(execution_modes(properties, features, false), "");
+}
+
 TEST_F(OtherCards, ABindingFitsInABufferAndEndsAligned) {
     EXPECT_EQ(with_subgroups(32, 32).max_binding, 4 * gibibyte - 16);
     properties.core.limits.minStorageBufferOffsetAlignment = 256;
