@@ -18,11 +18,27 @@ sanitize() {
     thread) configure_with_clang build-thread -fsanitize=thread ;;
     *) die "the sanitizers are address and thread, not $kind" ;;
     esac
-    prepare_tests
-    compile "build-$kind" all tests
+    prepare_pytest
+    local folder=$root/build-$kind status=0
+    if [[ ${2:-} == pytest ]]; then compile "build-$kind"; else compile "build-$kind" all tests; fi
+    # Reports go to files, so that one from a server, or from a command that is meant to fail, is not missed.
+    local reports
+    reports=$(mktemp -d "$folder/reports.XXXX")
+    export ASAN_OPTIONS=log_path=$reports/report:allocator_may_return_null=1
     export LSAN_OPTIONS=suppressions=$root/tests/leaks.supp:print_suppressions=0
-    export TSAN_OPTIONS=suppressions=$root/tests/races.supp:ignore_noninstrumented_modules=1
-    ctest --test-dir "$root/build-$kind" -j"$jobs" --output-on-failure --no-tests=error "${@:2}"
+    export TSAN_OPTIONS=log_path=$reports/report:suppressions=$root/tests/races.supp:ignore_noninstrumented_modules=1
+    export MILLRACE_SANITIZER=$kind MILLRACE_PROGRAM=$folder/bin/millrace
+    cd "$root" || exit
+    if [[ ${2:-} == pytest ]]; then
+        pytest "${@:3}" || status=1
+    else
+        ctest --test-dir "$folder" -j"$jobs" --output-on-failure --no-tests=error --timeout 3600 "${@:2}" || status=1
+        # These two build and run programs of their own.
+        (($# > 1)) || pytest -n "$jobs" --dist loadfile --ignore=tests/e2e/test_{package,ggml}.py || status=1
+    fi
+    rmdir "$reports" 2>/dev/null && return $status
+    head -n 60 "$reports"/* >&2
+    die "the sanitizer found faults; its reports are in $reports"
 }
 
 # run_fuzzer SECONDS NAME

@@ -8,12 +8,12 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
-from harness import DEVICES, GPU_DEVICES, ROOT, SMOLLM2, Millrace, missing  # noqa: E402
+from harness import DEVICES, GPU_DEVICES, PROGRAM, ROOT, SMOLLM2, Millrace, missing  # noqa: E402
 
 
 @pytest.fixture(scope="session")
 def millrace() -> Millrace:
-    return Millrace(Path(os.environ.get("MILLRACE_PROGRAM", ROOT / "build/bin/millrace")))
+    return Millrace(PROGRAM)
 
 
 @pytest.fixture(scope="session")

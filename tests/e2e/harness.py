@@ -10,8 +10,11 @@ from typing import Any, NoReturn
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
+PROGRAM = Path(os.environ.get("MILLRACE_PROGRAM", ROOT / "build/bin/millrace"))
 GPU_DEVICES = ["vulkan0", "opencl0", "webgpu0", "kompute0"]
 DEVICES = ["cpu", *GPU_DEVICES]
+# A sanitizer's own time and memory hide the program's, so bounds on those hold only without one.
+SANITIZED = "MILLRACE_SANITIZER" in os.environ
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

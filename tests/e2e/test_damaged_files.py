@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from plain_checkpoint import write_llama
 
-from harness import Millrace
+from harness import SANITIZED, Millrace
 
 Damage = Callable[[bytes], bytes]
 RUN = ["--raw", "-p", "ab c", "-n", "8", "--temp", "0", "--ignore-eos", "-t", "1", "--device", "cpu", "-q"]
@@ -65,8 +65,8 @@ def test_the_cause_is_named_in_two_seconds_and_200_mb(
     millrace: Millrace, sound: Path, tmp_path: Path, cause: str
 ) -> None:
     (tmp_path / "file").write_bytes(DAMAGE[cause](sound.read_bytes()))
-    limited = ["sh", "-c", 'ulimit -t 2 && ulimit -d 200000 && exec "$@"', "sh", str(millrace.path)]
-    done = subprocess.run([*limited, "run", "file", *RUN], cwd=tmp_path, capture_output=True, text=True)
+    limited = [] if SANITIZED else ["sh", "-c", 'ulimit -t 2 && ulimit -d 200000 && exec "$@"', "sh"]
+    done = subprocess.run([*limited, str(millrace.path), "run", "file", *RUN], cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (1, "")
     (line,) = done.stderr.splitlines()
     assert line.startswith("millrace: error: ")

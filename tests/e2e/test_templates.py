@@ -12,8 +12,9 @@ import jinja2.ext
 import jinja2.sandbox
 import pytest
 
+from harness import PROGRAM, ROOT
+
 HERE = Path(__file__).parent
-ROOT = HERE.parents[1]
 PUBLISHED = sorted((ROOT.parent / "shared/cases/templates").glob("*.jinja"))
 Variables = dict[str, Any]
 
@@ -59,7 +60,7 @@ def compare(jobs: list[tuple[str, Variables]]) -> int:
     """Each job gives jinja2's text, or fails where jinja2 does. Returns how many gave text."""
     request = json.dumps([{"template": source, "variables": variables} for source, variables in jobs])
     run = subprocess.run(
-        [ROOT / "build/bin/render_templates"],
+        [PROGRAM.with_name("render_templates")],
         input=request.encode(),
         capture_output=True,
         check=True,
