@@ -100,6 +100,10 @@ def test_each_bundled_package_has_its_licence(package: Path) -> None:
     assert (folder.parent / "LICENSE").is_file()
 
 
+def test_it_has_the_configuration_for_replicas(package: Path) -> None:
+    assert (package / "share/millrace/nginx.conf").read_text() == (ROOT / "deploy/nginx.conf").read_text()
+
+
 @pytest.mark.parametrize("api", SYSTEM_LOADERS)
 def test_it_lists_the_devices_of_the_system(package: Path, api: str) -> None:
     need_system_driver(api)
