@@ -4,7 +4,9 @@
 #include <array>
 #include <charconv>
 #include <chrono>
+#include <cmath>
 #include <ctime>
+#include <numeric>
 #include <utility>
 
 #include "engine/scheduler.h"
@@ -34,6 +36,15 @@ bool take_updates(engine::Reply& reply, const HasLeft& has_left, const Use& use,
         looked = now();
     }
     return true;
+}
+
+/// Its first values, brought to length 1 again.
+std::vector<float> shortened(std::vector<float> values, size_t dimensions) {
+    if (dimensions == values.size()) return values;
+    values.resize(dimensions);
+    const double length = std::sqrt(std::inner_product(values.begin(), values.end(), values.begin(), 0.0));
+    for (float& value : values) value = length > 0 ? static_cast<float>(value / length) : 0;
+    return values;
 }
 
 std::string embedding_text(const std::vector<float>& values, bool as_base64) {
@@ -191,7 +202,7 @@ Response Api::embed(Embedding embedding, double arrival, const HasLeft& has_left
     std::vector<std::string> vectors(embedding.texts.size());
     engine::Reply reply = scheduler_.embed(std::move(embedding.texts));
     const auto use = [&](const engine::Update& update) {
-        vectors[update.index] = embedding_text(update.embedding, embedding.as_base64);
+        vectors[update.index] = embedding_text(shortened(update.embedding, embedding.dimensions), embedding.as_base64);
     };
     if (!take_updates(reply, has_left, use, [] { return true; })) return abandoned();
     // As text, since a value for each number would take ten times the memory.

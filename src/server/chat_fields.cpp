@@ -1,12 +1,11 @@
 #include "server/chat_fields.h"
 
-#include <algorithm>
+#include "server/dialect.h"
 
 namespace millrace::server {
 namespace {
 
 constexpr size_t most_messages = 100'000;
-constexpr size_t most_tools = 1024;
 
 std::optional<std::string> read_content(const Field& content) {
     if (!content) return std::nullopt;
@@ -20,88 +19,76 @@ std::optional<std::string> read_content(const Field& content) {
     return text;
 }
 
-ToolCall read_call(const Field& call) {
-    if (call["type"]) call["type"].one_of("function");
-    const Field arguments = call["function"]["arguments"];
-    return {call["id"].text(""), call["function"]["name"].text(),
+ToolCall read_call(const Field& function, std::string id) {
+    const Field arguments = function["arguments"];
+    return {std::move(id), function["name"].text(),
             arguments.json().object() ? arguments.json().dump() : arguments.text("")};
 }
 
 Message read_message(const Field& field) {
     field.members();
-    Message message{.role = field["role"].one_of("system developer user assistant tool"),
+    Message message{.role = field["role"].one_of("system developer user assistant tool function"),
                     .content = read_content(field["content"]),
                     .reasoning = field["reasoning_content"].text(field["reasoning"].text("")),
                     .tool_call_id = field["tool_call_id"].text(""),
                     .name = field["name"].text("")};
-    for (const char* key : {"audio", "function_call", "images"}) {
+    for (const char* key : {"audio", "images"}) {
         if (field[key]) field[key].refuse("is not supported");
     }
-    if (!message.content && message.role != "assistant") field["content"].text();
+    if (const std::string refusal = field["refusal"].text(""); !refusal.empty()) {
+        const std::string said = message.content.value_or("");
+        message.content = cat(said, said.empty() ? "" : "\n", refusal);
+    }
+    if (!message.content && message.role != "assistant" && message.role != "function") field["content"].text();
     if (const Field calls = field["tool_calls"]) {
-        for (const Field& call : calls.items(0, most_messages)) message.tool_calls.push_back(read_call(call));
+        for (const Field& call : calls.items(0, most_messages)) {
+            if (call["type"]) call["type"].one_of("function");
+            message.tool_calls.push_back(read_call(call["function"], call["id"].text("")));
+        }
     }
     return message;
-}
-
-Tool read_tool(const Field& field) {
-    field["type"].one_of("function");
-    const Field function = field["function"];
-    Tool tool{function["name"].text(), Json().set("properties", Json::Object()), function["strict"].flag()};
-    const auto is_allowed = [](char byte) {
-        return ((byte | 32) >= 'a' && (byte | 32) <= 'z') || (byte >= '0' && byte <= '9') ||
-               std::string_view("_-.").contains(byte);
-    };
-    if (tool.name.empty() || tool.name.size() > 128 || !std::ranges::all_of(tool.name, is_allowed)) {
-        function["name"].refuse("must be 1 to 128 letters, digits, underscores, dots or dashes");
-    }
-    function["description"].text("");
-    if (function["parameters"]) tool.parameters = function["parameters"].members();
-    return tool;
 }
 
 }  // namespace
 
 std::vector<Message> read_messages(const Field& messages) {
     std::vector<Message> result;
-    for (const Field& message : messages.items(1, most_messages)) result.push_back(read_message(message));
+    // The older `function_call` and its result have no id, but templates want one, and Mistral's of nine characters.
+    int call_number = 100'000'000;
+    for (const Field& field : messages.items(1, most_messages)) {
+        Message& message = result.emplace_back(read_message(field));
+        if (const Field call = field["function_call"])
+            message.tool_calls.push_back(read_call(call, cat(++call_number)));
+        if (message.role != "function") continue;
+        message.role = "tool";
+        message.tool_call_id = cat(call_number);
+    }
     return result;
 }
 
-std::vector<Tool> read_tools(const Field& body) {
-    std::vector<Tool> tools;
-    if (const Field list = body["tools"]) {
-        for (const Field& field : list.items(0, most_tools)) {
-            Tool tool = read_tool(field);
-            if (std::ranges::contains(tools, tool.name, &Tool::name)) field.refuse("has the name of an earlier tool");
-            tools.push_back(std::move(tool));
-        }
-    }
-    const Field choice = body["tool_choice"];
-    if (!choice) return tools;
-    if (choice.json().object()) {
-        choice["type"].one_of("function");
-        const std::string name = choice["function"]["name"].text();
-        std::erase_if(tools, [&](const Tool& tool) { return tool.name != name; });
-    } else if (choice.one_of("none auto required") != "required") {
-        return choice.text() == "none" ? std::vector<Tool>() : tools;
-    }
-    if (tools.empty()) choice.refuse("asks for a tool that is not in 'tools'");
-    return tools;
-}
-
-Demands read_demands(const Field& body) {
-    const Json choice = body["tool_choice"].json();
-    Demands demands{.must_call = choice.object() || choice == "required",
-                    .one_call = !body["parallel_tool_calls"].flag(true) || choice.object()};
-    const Field format = body["response_format"];
-    if (!format) return demands;
+std::optional<Json> read_schema(const Field& format) {
+    if (!format) return std::nullopt;
     const std::string type = format["type"].one_of("text json_object json_schema");
     format.allow_only(type == "json_schema" ? "type json_schema" : type == "json_object" ? "type schema" : "type");
-    if (type == "text") return demands;
-    const Field schema = type == "json_schema" ? format["json_schema"]["schema"] : format["schema"];
-    demands.schema = type == "json_object" && !schema ? Json().set("type", "object") : Json(schema.members());
-    return demands;
+    if (type == "text") return std::nullopt;
+    const Field holder = type == "json_schema" ? format["json_schema"] : format;
+    if (const Field schema = holder["schema"]) return schema.members();
+    // A schema that was put one level too high must not pass for none.
+    if (type == "json_schema") holder.allow_only("name description strict");
+    return Json().set("type", "object");
+}
+
+void check_hints(const Field& body) {
+    for (const char* key : {"service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"})
+        body[key].text("");
+    for (const char* key : {"metadata", "prediction", "prompt_cache_options"}) {
+        if (body[key]) body[key].members();
+    }
+    if (body["store"].flag()) body["store"].refuse("is not supported: nothing is stored");
+    if (body["verbosity"]) body["verbosity"].one_of("medium");
+    if (const Field modalities = body["modalities"]) {
+        for (const Field& modality : modalities.items(0, 2)) modality.one_of("text");
+    }
 }
 
 std::string read_template_arguments(const Field& body, std::string_view template_source) {
@@ -111,7 +98,7 @@ std::string read_template_arguments(const Field& body, std::string_view template
         if (arguments.find(key)) given[key].refuse("belongs in the request itself");
     }
     if (const Field effort = body["reasoning_effort"]) {
-        const bool is_none = effort.one_of("none minimal low medium high xhigh") == "none";
+        const bool is_none = effort.one_of("none minimal low medium high xhigh max") == "none";
         if (template_source.contains("reasoning_effort")) {
             arguments.set("reasoning_effort", effort.text());
         } else if (template_source.contains("enable_thinking")) {

@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "server/content_tokens.h"
 #include "server/reply_parser.h"
 #include "server/requests.h"
 
@@ -23,30 +24,31 @@ public:
     Json usage() const;
 
 private:
-    struct Scored {
-        engine::Logprob chosen;
-        std::vector<engine::Logprob> likeliest;
-        size_t offset;  ///< in characters
-    };
-
     struct Choice {
         ReplyParser parser;
         Delta unsent;
         std::vector<Scored> scores;  ///< unsent too
+        ContentTokens content_tokens;
+        double logprob_sum = 0;
         const char* finish_reason = nullptr;
         size_t characters = 0;
-        bool has_begun = false;
         int prompt_tokens = 0;
         int cached_tokens = 0;
         int generated_tokens = 0;
+        int reasoning_tokens = 0;
     };
 
     /// Whether the token ends a reply, and so is no part of it.
     bool is_end(Token token) const;
     std::string visible_text(const engine::Update& update) const;
+    void add_score(Choice& choice, const engine::Update& update, std::string_view text, const Delta& delta) const;
+    const char* finish_reason_of(const Choice& choice, engine::Finish finish) const;
+    std::string opening_events() const;
+    std::vector<const Choice*> returned_choices() const;
     Json envelope(Json::Array choices) const;
     Json choice_json(int index, const Delta& delta, const std::vector<Scored>& scores, const char* finish_reason) const;
     Json message_json(const Delta& delta) const;
+    Json calls_json(const std::vector<Delta::Call>& calls) const;
     Json chat_logprobs(const std::vector<Scored>& scores) const;
     Json text_logprobs(const std::vector<Scored>& scores) const;
     std::string event(Json choice) const;
@@ -57,6 +59,7 @@ private:
     std::string id_;
     int64_t created_;
     std::vector<Choice> choices_;
+    bool has_begun_ = false;
 };
 
 std::string server_sent_event(const Json& data);

@@ -123,6 +123,7 @@ private:
         if (request.has_header("Origin")) {
             if (auto refusal = access.refuse_origin(request.get_header_value("Origin"))) return refusal;
             out.set_header("Access-Control-Allow-Origin", request.get_header_value("Origin"));
+            out.set_header("Access-Control-Expose-Headers", "Retry-After, X-Request-Id");
             out.set_header("Vary", "Origin");
         }
         if (request.method == "OPTIONS" || Api::is_public(request.path)) return std::nullopt;
@@ -165,6 +166,7 @@ private:
     void send(Response response, httplib::Response& out) {
         out.status = response.status;
         if (Api* offered = api) offered->statistics().count_response(response.status);
+        out.set_header("X-Request-Id", "req_" + random_word(24));
         if (response.status == 401) out.set_header("WWW-Authenticate", "Bearer");
         if (response.status == 503) out.set_header("Retry-After", "1");
         const std::string type(response.content_type);

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "base/error.h"
 #include "server/constraint/schema_rules.h"
 #include "server/constraint/token_trie.h"
 #include "text/tokenizer.h"
@@ -58,7 +57,7 @@ private:
         try {
             return schemas_.rule_for(is_checked ? tool.parameters : anything, notation, types::object);
         } catch (const UsageError& error) {
-            fail<UsageError>("in the parameters of the tool '", tool.name, "', ", error.what());
+            fail<ParametersError>("in the parameters of the tool '", tool.name, "', ", error.what());
         }
     }
 
@@ -125,7 +124,7 @@ private:
 }  // namespace
 
 bool needs_grammar(const ReplyForm& form, const Demands& demands) {
-    return demands.schema || (!form.tools.empty() && (demands.must_call || demands.one_call)) ||
+    return demands.schema || (!form.tools.empty() && (demands.must_call || demands.one_call || demands.only_listed)) ||
            std::ranges::any_of(form.tools, &Tool::is_strict);
 }
 

@@ -3,6 +3,7 @@
 #include <memory>
 #include <optional>
 
+#include "base/error.h"
 #include "server/constraint/grammar.h"
 #include "server/dialect.h"
 
@@ -13,9 +14,15 @@ struct Demands {
     std::optional<Json> schema;  ///< of the answer
     bool must_call = false;
     bool one_call = false;
+    bool only_listed = false;  ///< The prompt may show more tools than the reply may call.
 };
 
-/// The replies that meet the demands, after any reasoning.
+/// The cause is in the parameters of a tool.
+struct ParametersError : UsageError {
+    using UsageError::UsageError;
+};
+
+/// The replies that meet the demands, after any reasoning. What cannot be honoured is a UsageError.
 std::shared_ptr<const Grammar> reply_grammar(const TokenTrie& trie, const ReplyForm& form, const Demands& demands);
 
 /// Whether some replies would not.

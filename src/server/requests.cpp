@@ -5,22 +5,23 @@
 
 #include "server/chat_fields.h"
 #include "server/constraint/grammar_constraint.h"
+#include "server/tool_fields.h"
 #include "text/tokenizer.h"
 
 namespace millrace::server {
 namespace {
 
 constexpr size_t most_replies = 1024;
+constexpr int most_candidates = 20;  // OpenAI's
 constexpr size_t most_embeddings = 16'384;
 
-/// Those from `model` on change nothing in a reply.
 constexpr std::string_view common_fields =
     "max_tokens n temperature top_p top_k min_p seed stop frequency_penalty presence_penalty repeat_penalty "
     "repeat_last_n logit_bias logprobs stream stream_options ignore_eos cache_prompt model user";
 constexpr std::string_view chat_fields =
-    "messages tools tool_choice parallel_tool_calls response_format max_completion_tokens top_logprobs "
-    "chat_template_kwargs reasoning_effort add_generation_prompt modalities store metadata service_tier "
-    "safety_identifier prompt_cache_key prompt_cache_retention";
+    "messages tools tool_choice parallel_tool_calls functions function_call response_format max_completion_tokens "
+    "top_logprobs chat_template_kwargs reasoning_effort add_generation_prompt modalities verbosity store metadata "
+    "prediction service_tier safety_identifier prompt_cache_key prompt_cache_options prompt_cache_retention";
 
 std::vector<std::pair<Token, float>> read_bias(const Field& bias, int vocabulary) {
     std::vector<std::pair<Token, float>> entries;
@@ -57,11 +58,31 @@ std::vector<std::string> read_stops(const Field& stop) {
     std::vector<std::string> stops;
     if (!stop) return stops;
     for (const Field& field : stop.json().array() ? stop.items(0, engine::max_stops) : std::vector{stop}) {
-        if (field.text().empty() || field.text().size() > engine::max_stop_bytes)
-            field.refuse("must have 1 to ", engine::max_stop_bytes, " bytes");
-        stops.push_back(field.text());
+        if (field.text().size() > engine::max_stop_bytes)
+            field.refuse("must have at most ", engine::max_stop_bytes, " bytes");
+        if (!field.text().empty()) stops.push_back(field.text());
     }
     return stops;
+}
+
+/// Each text or list of tokens, where the field is one of those or a list of them.
+std::vector<Field> inputs_of(const Field& field, size_t most) {
+    const Json::Array* list = field.json().array();
+    const bool is_single = !list || (!list->empty() && list->front().integer());
+    if (is_single) return {field};
+    std::vector<Field> inputs = field.items(1, most);
+    for (const Field& input : inputs) {
+        if (!input) input.refuse("must be a string or a list of tokens");
+    }
+    return inputs;
+}
+
+/// What the model saw between documents, or no_token.
+Token document_start(const Tokenizer& tokenizer) {
+    for (const Token token : {tokenizer.find_added("<|endoftext|>"), tokenizer.bos()}) {
+        if (token != no_token) return token;
+    }
+    return tokenizer.eos();
 }
 
 }  // namespace
@@ -69,6 +90,7 @@ std::vector<std::string> read_stops(const Field& stop) {
 struct RequestReader::Conversation {
     MarkedText prompt;
     ReplyForm form;
+    ToolOffer tools;
 };
 
 RequestReader::RequestReader(const Tokenizer& tokenizer, const ChatTemplate* chat_template, int context)
@@ -107,36 +129,38 @@ std::vector<Token> RequestReader::tokens(const Field& list) const {
     return result;
 }
 
-/// A text, a list of tokens, or a list of either.
-std::vector<std::vector<Token>> RequestReader::texts(const Field& field, size_t most, bool is_prompt) const {
-    const Json::Array* list = field.json().array();
-    const bool is_single = !list || (!list->empty() && list->front().integer());
-    std::vector<std::vector<Token>> result;
-    for (const Field& item : is_single ? std::vector{field} : field.items(1, most)) {
-        if (item.json().array()) {
-            result.push_back(tokens(item));
-        } else {
-            if (is_prompt) require_chance("prompt", item.text().size());
-            result.push_back(tokenizer_.encode(item.text(), {.parse_control = is_prompt}));
-        }
-        if (result.back().empty()) item.refuse("is empty");
-        if (is_prompt) require_fit("prompt", result.back().size());
+void RequestReader::add_prompt(const Field& prompt, Generation& generation) const {
+    std::vector<Token>& encoded = generation.request.prompts.emplace_back();
+    std::string& text = generation.prompt_texts.emplace_back();
+    if (prompt.json().array()) {
+        encoded = tokens(prompt);
+        require_fit("prompt", encoded.size());
+        text = tokenizer_.decode(encoded);
+    } else {
+        text = prompt.text("");
+        require_chance("prompt", text.size());
+        encoded = tokenizer_.encode(text, {.parse_control = true});
+        if (encoded.empty() && document_start(tokenizer_) != no_token) encoded = {document_start(tokenizer_)};
+        require_fit("prompt", encoded.size());
     }
-    return result;
+    if (encoded.empty()) prompt.refuse("is empty");
 }
 
 void RequestReader::read_common(const Field& body, Generation& generation) const {
     engine::Request& request = generation.request;
     body["model"].text("");
     body["user"].text("");
-    request.choices = body["n"].integer(1, engine::max_choices, 1);
-    request.max_tokens = body["max_tokens"].integer(1, INT32_MAX, request.max_tokens);
+    request.choices = generation.returned = body["n"].integer(1, engine::max_choices, 1);
+    request.max_tokens = body["max_tokens"].integer(generation.is_chat ? 1 : 0, INT32_MAX, request.max_tokens);
     request.sampling = read_sampling(body, tokenizer_.size());
     request.stops = read_stops(body["stop"]);
     request.ignore_end = body["ignore_eos"].flag();
     request.reuse = body["cache_prompt"].flag(true);
     generation.streams = body["stream"].flag();
-    generation.reports_usage = body["stream_options"]["include_usage"].flag();
+    const Field options = body["stream_options"];
+    if (options) options.allow_only("include_usage include_obfuscation");
+    generation.reports_usage = options["include_usage"].flag();
+    generation.pads_events = options["include_obfuscation"].flag();
 }
 
 RequestReader::Conversation RequestReader::conversation(const Field& body) const {
@@ -146,14 +170,32 @@ RequestReader::Conversation RequestReader::conversation(const Field& body) const
     require<UsageError>(
         chat_template_ != nullptr,
         "this model has no chat template; start the server with --chat-template-file, or use /v1/completions");
-    ReplyForm form{.tools = read_tools(body)};
+    ToolOffer tools = read_tools(body);
+    ReplyForm form{.tools = tools.callable};
     const std::string_view source = chat_template_->source(!form.tools.empty());
     chat.arguments = read_template_arguments(body, source);
-    if (!form.tools.empty()) chat.tools = body["tools"].json().dump();
+    chat.tools = tools.shown;
     MarkedText prompt = chat_template_->render(chat);
     form.dialect = Dialect::of(source);
     form.opening = opening_of(form.dialect, prompt.text());
-    return {std::move(prompt), std::move(form)};
+    return {std::move(prompt), std::move(form), std::move(tools)};
+}
+
+void RequestReader::constrain(const Conversation& conversation, const Field& body, engine::Request& request) const {
+    Demands demands = conversation.tools.demands;
+    demands.schema = read_schema(body["response_format"]);
+    if (!needs_grammar(conversation.form, demands)) return;
+    if (request.ignore_end) body["ignore_eos"].refuse("cannot be combined with a schema or a required tool");
+    const int room = context_ - static_cast<int>(request.prompts[0].size());
+    const int most_tokens = request.max_tokens < 0 ? room : std::min(room, request.max_tokens);
+    try {
+        request.constraint = [grammar = reply_grammar(trie(), conversation.form, demands), most_tokens] {
+            return std::make_unique<GrammarConstraint>(grammar, most_tokens);
+        };
+    } catch (const UsageError& error) {
+        const bool is_in_tools = !demands.schema || demands.must_call || dynamic_cast<const ParametersError*>(&error);
+        body[is_in_tools ? conversation.tools.field() : "response_format"].refuse("cannot be honoured: ", error.what());
+    }
 }
 
 std::string RequestReader::prompt_text(const Field& body) const { return conversation(body).prompt.text(); }
@@ -165,17 +207,18 @@ Generation RequestReader::chat(const Field& body) const {
     read_common(body, generation);
     request.max_tokens = body["max_completion_tokens"].integer(1, INT32_MAX, request.max_tokens);
     const int likeliest = body["top_logprobs"].integer(0, engine::max_top_logprobs, 0);
-    if (body["logprobs"].flag()) request.logprobs = likeliest;
+    generation.reports_logprobs = body["logprobs"].flag();
+    if (generation.reports_logprobs) request.logprobs = likeliest;
     if (likeliest > 0 && !request.logprobs) body["top_logprobs"].refuse("needs 'logprobs' to be true");
-    if (body["store"].flag()) body["store"].refuse("is not supported: nothing is stored");
-    if (body["modalities"]) body["modalities"].items(1, 1)[0].one_of("text");
-    const Demands demands = read_demands(body);
+    check_hints(body);
+    generation.reports_tier = static_cast<bool>(body["service_tier"]);
 
-    auto [prompt, form] = conversation(body);
+    Conversation given = conversation(body);
+    const auto& [prompt, form, tools] = given;
     require_chance("messages", prompt.size());
     if (!form.tools.empty() &&
         (form.dialect.calls == Dialect::Calls::none || !prompt.text().contains(form.tools.back().name))) {
-        body["tools"].refuse(
+        body[tools.field()].refuse(
             "cannot be honoured: this model's chat template has no known way to offer and call them; "
             "start the server with a --chat-template-file that has");
     }
@@ -183,15 +226,9 @@ Generation RequestReader::chat(const Field& body) const {
     require_fit("messages", request.prompts[0].size());
     request.starts_turn = true;
     request.show_control = true;
-    if (needs_grammar(form, demands)) {
-        if (request.ignore_end) body["ignore_eos"].refuse("cannot be combined with a schema or a required tool");
-        const int room = context_ - static_cast<int>(request.prompts[0].size());
-        const int most_tokens = request.max_tokens < 0 ? room : std::min(room, request.max_tokens);
-        request.constraint = [grammar = reply_grammar(trie(), form, demands), most_tokens] {
-            return std::make_unique<GrammarConstraint>(grammar, most_tokens);
-        };
-    }
-    generation.form = std::move(form);
+    constrain(given, body, request);
+    generation.calls_function = tools.is_legacy;
+    generation.form = std::move(given.form);
     return generation;
 }
 
@@ -202,21 +239,36 @@ Generation RequestReader::completion(const Field& body) const {
     engine::Request& request = generation.request;
     read_common(body, generation);
     if (body["logprobs"]) request.logprobs = body["logprobs"].integer(0, engine::max_top_logprobs, 0);
+    generation.reports_logprobs = request.logprobs.has_value();
     if (generation.echoes && request.logprobs) body["echo"].refuse("is not supported together with 'logprobs'");
     if (!body["suffix"].text("").empty()) body["suffix"].refuse("is not supported");
-    if (body["best_of"].integer(1, INT32_MAX, 1) > request.choices)
-        body["best_of"].refuse("is not supported above 'n'");
-    request.prompts = texts(body["prompt"], most_replies / request.choices, true);
+    const int most = std::max(most_candidates, generation.returned);
+    request.choices = std::max(body["best_of"].integer(0, most, 1), generation.returned);
+    if (request.choices > generation.returned) {
+        if (generation.streams) body["best_of"].refuse("cannot be above 'n' in a stream");
+        request.logprobs = request.logprobs.value_or(0);
+    }
+    // A null prompt starts a new document, but an absent one is a mistake.
+    if (!body.json().find("prompt")) body["prompt"].text();
+    for (const Field& prompt : inputs_of(body["prompt"], most_replies / request.choices))
+        add_prompt(prompt, generation);
     return generation;
 }
 
 Embedding RequestReader::embedding(const Field& body, int width) const {
     body.allow_only("input encoding_format dimensions model user");
     body["model"].text("");
-    if (body["dimensions"].integer(1, INT32_MAX, width) != width)
-        body["dimensions"].refuse("must be ", width, " for this model");
-    const bool as_base64 = body["encoding_format"] && body["encoding_format"].one_of("float base64") == "base64";
-    return {texts(body["input"], most_embeddings, false), as_base64};
+    body["user"].text("");
+    const Field format = body["encoding_format"];
+    Embedding embedding{.as_base64 = format && format.one_of("float base64") == "base64",
+                        .dimensions = body["dimensions"].integer(1, width, width)};
+    for (const Field& input : inputs_of(body["input"], most_embeddings)) {
+        embedding.texts.push_back(input.json().array() ? tokens(input) : tokenizer_.encode(input.text()));
+        const int64_t size = std::ssize(embedding.texts.back());
+        if (size == 0) input.refuse("is empty");
+        if (size > context_) input.refuse("has ", size, " tokens, but the context holds ", context_, "; split it");
+    }
+    return embedding;
 }
 
 }  // namespace millrace::server

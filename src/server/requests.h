@@ -14,16 +14,23 @@ namespace millrace::server {
 /// A checked request for text, and what its response needs to know.
 struct Generation {
     engine::Request request;
+    int returned = 1;  ///< The likeliest so many of each prompt's choices.
     bool is_chat = false;
     bool streams = false;
     bool reports_usage = false;  ///< in a stream
+    bool pads_events = false;    ///< so that their sizes tell nothing of the tokens
+    bool reports_logprobs = false;
+    bool reports_tier = false;
+    bool calls_function = false;  ///< A call has the older form, `function_call`.
     bool echoes = false;
+    std::vector<std::string> prompt_texts;  ///< as they were given; none in a chat
     ReplyForm form;
 };
 
 struct Embedding {
     std::vector<std::vector<Token>> texts;
     bool as_base64 = false;
+    int dimensions = 0;
 };
 
 /// Turns the bodies of requests into work for a model. What is wrong, or cannot be honoured, is a UsageError.
@@ -44,7 +51,8 @@ private:
 
     Conversation conversation(const Field& body) const;
     void read_common(const Field& body, Generation& generation) const;
-    std::vector<std::vector<Token>> texts(const Field& field, size_t most, bool is_prompt) const;
+    void constrain(const Conversation& conversation, const Field& body, engine::Request& request) const;
+    void add_prompt(const Field& prompt, Generation& generation) const;
     void require_chance(const char* field, size_t bytes) const;
     void require_fit(const char* field, size_t tokens, std::string_view qualifier = "") const;
     const TokenTrie& trie() const;

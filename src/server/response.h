@@ -20,6 +20,9 @@ struct Response {
     std::function<void(const Write&)> stream;  ///< In place of the body. It does not throw.
 };
 
+/// Letters and digits, for an id.
+std::string random_word(size_t length);
+
 /// In OpenAI's shape.
 Response error_response(int status, std::string_view message, std::string_view code = {}, std::string_view field = {});
 Response error_response(const std::exception& error);

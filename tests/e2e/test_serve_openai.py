@@ -10,8 +10,11 @@ from typing import Any
 import jsonschema
 import openai
 import pytest
+from openai.types import Completion
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming
 from schemas import MODELS, SCHEMAS, Cat, Schema, record, string
-from serving import CHAT, COMPLETIONS, TOOLS_TEMPLATE, Server, serve, twin, user
+from serving import CHAT, COMPLETIONS, TOOLS_TEMPLATE, Server, events, serve, twin, user
 
 from harness import Millrace
 
@@ -20,6 +23,8 @@ WEATHER: Any = {
     "type": "function",
     "function": {"name": "weather", "description": "Today's weather", "parameters": record(city=string(maxLength=12))},
 }
+CLOCK: Any = {"type": "function", "function": {"name": "clock"}}
+BRIEF: dict[str, object] = {"messages": QUESTION, "max_tokens": 4, "temperature": 0}
 
 
 @pytest.fixture(scope="module")
@@ -91,8 +96,12 @@ def test_embeddings(millrace: Millrace, minilm: str) -> None:
         assert embed(model="any", input=texts, encoding_format="float").data[0].embedding == pytest.approx(
             cat, abs=1e-3
         )
-        with pytest.raises(openai.BadRequestError, match=r"602 tokens.*holds \d+"):
-            embed(model="any", input="word " * 600)
+        short = embed(model="any", input=texts, dimensions=64).data[0].embedding
+        assert short == pytest.approx([value / math.hypot(*cat[:64]) for value in cat[:64]], abs=1e-3)
+        with pytest.raises(openai.BadRequestError, match=r"'dimensions' must be an integer from 1 to 384"):
+            embed(model="any", input=texts, dimensions=385)
+        with pytest.raises(openai.BadRequestError, match=r"'input\[1\]' has 602 tokens.*holds \d+"):
+            embed(model="any", input=["a", "word " * 600])
         assert server.call(CHAT, {"messages": QUESTION})[0] == 400
 
 
@@ -162,6 +171,155 @@ def test_bias_penalties_and_logprobs(noise: Server) -> None:
     )
     assert [len(choice["logprobs"]["tokens"]) for choice in answer["choices"]] == [3] * 4
     assert (answer["usage"]["prompt_tokens"], answer["usage"]["completion_tokens"]) == (3, 12)
+
+
+def test_each_field_of_the_client_may_be_null(noise: Server) -> None:
+    nulls = dict.fromkeys(CompletionCreateParamsStreaming.__annotations__)
+    assert noise.ok(CHAT, nulls | BRIEF)["choices"] == noise.ok(CHAT, BRIEF)["choices"]
+    vague = {"type": "function", "function": {"name": "clock", "description": None, "parameters": None, "strict": None}}
+    first, second = (noise.ok("/apply-template", BRIEF | {"tools": [tool]}) for tool in (vague, CLOCK))
+    assert first == second
+
+
+def test_fields_that_change_no_reply_are_accepted(noise: Server) -> None:
+    hints = {
+        "prediction": {"type": "content", "content": "Paris"},
+        "prompt_cache_options": {"mode": "explicit", "ttl": "30m"},
+        "metadata": {"a": "b"},
+        "service_tier": "flex",
+        "verbosity": "medium",
+        "modalities": [],
+        "store": False,
+        "stop": [""],
+    }
+    hinted, plain = noise.ok(CHAT, BRIEF | hints), noise.ok(CHAT, BRIEF)
+    assert hinted["choices"] == plain["choices"]
+    assert (hinted["service_tier"], plain.get("service_tier")) == ("default", None)
+    assert noise.ok("/apply-template", BRIEF | {"reasoning_effort": "max"})["prompt"].endswith("<think>\n")
+
+
+def allowed(mode: str, *tools: object) -> Any:
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}
+
+
+def test_what_cannot_be_honoured_is_refused_by_name(noise: Server) -> None:
+    def structured(**members: object) -> dict[str, object]:
+        return {"response_format": {"type": "json_schema", "json_schema": members}}
+
+    negating = {"type": "function", "function": {"name": "a", "strict": True, "parameters": {"not": {}}}}
+    refused: dict[str, dict[str, object]] = {
+        "verbosity": {"verbosity": "low"},
+        "moderation": {"moderation": {"model": "any"}},
+        "web_search_options": {"web_search_options": {}},
+        "modalities[1]": {"modalities": ["text", "audio"]},
+        "store": {"store": True},
+        "metadata": {"metadata": "a"},
+        "stream_options.other": {"stream_options": {"other": True}},
+        "tools[0].type": {"tools": [{"type": "custom", "custom": {"name": "a"}}]},
+        "tool_choice": {"tools": [WEATHER], "tool_choice": allowed("required")},
+        "tool_choice.allowed_tools.tools[0].function.name": {"tools": [WEATHER], "tool_choice": allowed("auto", CLOCK)},
+        "functions": {"tools": [WEATHER], "functions": [CLOCK["function"]]},
+        "tools": {"tools": [negating]} | structured(schema={}),
+        "response_format": structured(schema={"not": {}}),
+        "response_format.json_schema.type": structured(type="array"),
+    }
+    for name, fields in refused.items():
+        status, answer = noise.call(CHAT, BRIEF | fields)
+        assert (status, answer["error"]["param"]) == (400, name)
+    assert isinstance(
+        json.loads(noise.ok(CHAT, BRIEF | structured(name="a"))["choices"][0]["message"]["content"]), dict
+    )
+
+
+def test_only_the_allowed_tools_are_called_though_all_are_shown(noise: Server) -> None:
+    def called(choice: object) -> set[str]:
+        fields = {"tools": [WEATHER, CLOCK], "tool_choice": choice, "parallel_tool_calls": False}
+        assert "weather" in noise.ok("/apply-template", BRIEF | fields)["prompt"]
+        answer = noise.ok(CHAT, {"messages": QUESTION, "n": 16, "seed": 1, "max_tokens": 120} | fields)
+        return {call["function"]["name"] for each in answer["choices"] for call in each["message"]["tool_calls"]}
+
+    assert called(allowed("required", WEATHER, CLOCK)) == {"weather", "clock"}
+    assert called(allowed("required", CLOCK)) == {"clock"}
+    assert (
+        "weather"
+        not in noise.ok("/apply-template", BRIEF | {"tools": [WEATHER], "tool_choice": allowed("auto")})["prompt"]
+    )
+
+
+def test_the_older_form_of_calls_makes_a_round_trip(noise: Server) -> None:
+    chat = noise.client().chat.completions
+    options: Any = {"model": "any", "functions": [WEATHER["function"]], "function_call": {"name": "weather"}}
+    options |= {"seed": 1, "max_tokens": 200, "logit_bias": {ord("h"): -100}}  # so that it does not think for ever
+    first = chat.create(messages=QUESTION, **options).choices[0]
+    call = first.message.function_call
+    assert (first.finish_reason, first.message.tool_calls, call.name) == ("function_call", None, "weather")
+    jsonschema.validate(json.loads(call.arguments), WEATHER["function"]["parameters"])
+    with chat.stream(messages=QUESTION, **options) as stream:
+        assert stream.get_final_completion().choices[0].message.function_call == call
+
+    older = [first.message.model_dump(), {"role": "function", "name": "weather", "content": None}]
+    newer = [{"role": "assistant", "tool_calls": [{"function": call.model_dump()}]}, {"role": "tool", "content": ""}]
+    prompt = noise.ok("/apply-template", {"messages": older, "functions": options["functions"]})
+    assert prompt == noise.ok("/apply-template", {"messages": newer, "tools": [WEATHER]})
+
+
+def test_a_refusal_stays_in_the_history(noise: Server) -> None:
+    messages = [*QUESTION, {"role": "assistant", "content": None, "refusal": "I would rather not."}]
+    assert "assistant\nI would rather not." in noise.ok("/apply-template", {"messages": messages})["prompt"]
+
+
+def test_replies_have_the_types_of_the_client(noise: Server) -> None:
+    text = {"logprobs": True, "top_logprobs": 2, "n": 2, "service_tier": "auto"}
+    call = {"tools": [WEATHER], "tool_choice": "required", "max_tokens": 90}
+    streaming = {"stream": True, "stream_options": {"include_usage": True, "include_obfuscation": True}}
+    for fields in (text, call):
+        ChatCompletion.model_validate(noise.ok(CHAT, BRIEF | fields), strict=True)
+        chunks = list(events(noise.send(CHAT, BRIEF | fields | streaming).getresponse()))
+        parsed = [ChatCompletionChunk.model_validate(chunk, strict=True) for chunk in chunks]
+        assert [chunk.usage is not None for chunk in parsed] == [False] * (len(parsed) - 1) + [True]
+    Completion.model_validate(noise.ok(COMPLETIONS, {"prompt": "a", "logprobs": 2}), strict=True)
+    lines = noise.send(CHAT, BRIEF | {"max_tokens": 30, "ignore_eos": True} | streaming).getresponse()
+    assert len({len(line) % 256 for line in lines if b'"delta"' in line}) == 1, "the padding hides each token's length"
+
+
+def test_each_response_has_an_id(noise: Server) -> None:
+    reply = noise.client().chat.completions.create(model="any", messages=QUESTION, max_tokens=1)
+    with pytest.raises(openai.NotFoundError) as caught:
+        noise.client().models.retrieve("another")
+    assert len({None, reply._request_id, caught.value.request_id}) == 3
+
+
+def test_a_stop_string_has_no_logprobs(noise: Server) -> None:
+    def scored(stop: str) -> tuple[str, int]:
+        fields = {"logit_bias": {ord("z"): 100}, "logprobs": True, "stop": stop}
+        (choice,) = noise.ok(CHAT, BRIEF | fields)["choices"]
+        return choice["message"]["content"], len(choice["logprobs"]["content"])
+
+    assert (scored("zzz"), scored("zzy")) == (("", 0), ("zzzz", 4))
+
+
+def test_a_prompt_is_echoed_as_given_and_may_be_empty(noise: Server) -> None:
+    answer = noise.ok(COMPLETIONS, {"prompt": "<|im_start|>a", "echo": True, "max_tokens": 0})
+    assert (answer["choices"][0]["text"], answer["usage"]["completion_tokens"]) == ("<|im_start|>a", 0)
+    assert (
+        noise.ok(COMPLETIONS, {"prompt": "a", "logprobs": 1, "max_tokens": 0})["choices"][0]["logprobs"]["tokens"] == []
+    )
+    for prompt in (None, "", [""]):
+        assert noise.ok(COMPLETIONS, {"prompt": prompt, "max_tokens": 1})["usage"]["total_tokens"] == 2
+    assert noise.call(COMPLETIONS, {})[1]["error"]["param"] == "prompt"
+    assert noise.call(COMPLETIONS, {"prompt": ["a", None]})[1]["error"]["param"] == "prompt[1]"
+
+
+def test_best_of_returns_the_likeliest(noise: Server) -> None:
+    request = {"prompt": ["a", "b"], "seed": 3, "max_tokens": 6, "ignore_eos": True}
+    every = noise.ok(COMPLETIONS, request | {"n": 5, "logprobs": 0})["choices"]
+    ranked = sorted(every, key=lambda each: (each["index"] // 5, -sum(each["logprobs"]["token_logprobs"])))
+    best = noise.ok(COMPLETIONS, request | {"n": 2, "best_of": 5})
+    assert [(each["index"], each["text"], each["logprobs"]) for each in best["choices"]] == [
+        (index, ranked[rank]["text"], None) for index, rank in enumerate((0, 1, 5, 6))
+    ]
+    assert best["usage"]["completion_tokens"] == 60
+    assert noise.call(COMPLETIONS, request | {"best_of": 2, "stream": True})[1]["error"]["param"] == "best_of"
 
 
 def test_the_prompt_can_be_seen_and_a_message_forges_no_turn(noise: Server) -> None:

@@ -18,8 +18,15 @@ CALL = {"id": "a", "type": "function", "function": {"name": "f", "arguments": '{
 HISTORY = [{"role": "assistant", "tool_calls": [CALL]}, {"role": "tool", "content": [{"type": "text", "text": "b"}]}]
 CHAT: dict[str, object] = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 20}
 SAMPLING: dict[str, object] = {"seed": 1, "n": 2, "stop": ["a"], "logit_bias": {"5": -1}, "top_p": 0.5, "stream": True}
+OLDER = [{"role": "assistant", "function_call": CALL["function"], "refusal": "a"}, {"role": "function", "name": "f"}]
+TOOLS = [{"type": "function", "function": {"name": name, "description": None}} for name in "fg"]
+ALLOWED = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[:1]}}
+HINTS = {"prediction": {}, "verbosity": "medium", "modalities": ["text"], "stream_options": {"include_usage": True}}
 
 seeds = [
+    "c" + json.dumps({"prompt": None, "best_of": 3, "max_tokens": 0, "echo": True}),
+    "1" + json.dumps({"messages": OLDER, "functions": [{"name": "f"}], "function_call": {"name": "f"}}),
+    "1" + json.dumps(CHAT | HINTS | {"tools": TOOLS, "tool_choice": ALLOWED}),
     "c" + json.dumps(SAMPLING | {"prompt": ["a", [1, 2]], "logprobs": 2, "echo": False}),
     "e" + json.dumps({"input": ["a"], "encoding_format": "base64", "dimensions": 8}),
     "0" + json.dumps(SAMPLING | {"messages": HISTORY, "chat_template_kwargs": {"a": 1}, "reasoning_effort": "none"}),

@@ -167,6 +167,18 @@ TEST_F(Constraints, EachDialectAllowsItsOwnReplyAndYieldsOnlyValidCalls) {
     }
 }
 
+TEST_F(Constraints, AToolThatIsShownButNotAllowedIsNeverCalled) {
+    for (const DialectCase& dialect : dialect_cases) {
+        ReplyForm form = form_of(dialect);
+        form.tools[0].is_strict = false;
+        const Demands demands{.only_listed = true};
+        EXPECT_TRUE(needs_grammar(form, demands));
+        EXPECT_TRUE(accepts(reply_grammar(trie, form, demands), dialect.reply)) << dialect.reply;
+        form.tools[0].name = "clock";
+        EXPECT_FALSE(accepts(reply_grammar(trie, form, demands), dialect.reply)) << dialect.reply;
+    }
+}
+
 TEST_F(Constraints, IntegersAreExactlyThoseInTheRange) {
     for (int round = 0; round < 12; ++round) {
         const int low = static_cast<int>(random() % 150) - 120;
