@@ -20,6 +20,8 @@ std::vector<std::string> files_under(const std::string& folder) {
         paths.push_back(name);
         for (const std::string& inner : os::list_folder(cat(folder, '/', name))) paths.push_back(cat(name, '/', inner));
     }
+    // A link's blob may be gone.
+    std::erase_if(paths, [&](const std::string& path) { return !os::exists(cat(folder, '/', path)); });
     return paths;
 }
 
@@ -35,7 +37,12 @@ std::string keep(StoredModel model, const std::string& quant, bool is_default,
         model.quant = quant;
         model.file.clear();
         model.save();
-        make(model);
+        try {
+            make(model);
+        } catch (const HubRefusal&) {
+            model.drop_if_empty();
+            throw;
+        }
     }
     model.is_default = is_default || (earlier_default && earlier_default->quant == model.quant);
     model.publish();
@@ -117,19 +124,32 @@ std::string quantize_stored(const HubName& name, const StoredModel& whole, const
                 [&](StoredModel& model) { write_converted(draft_of(Gguf::open(whole.path())), model, progress); });
 }
 
+/// Whether the list of a commit's files, which Hugging Face's tools may keep, has settings that they did not fetch.
+bool lacks_settings(const std::string& list_path, const std::vector<std::string>& paths) {
+    const Json list = Json::read(list_path);
+    if (list["format_version"].integer(0) != 1) return false;
+    return std::ranges::any_of(list["files"].members(), [&](const Json& file) {
+        const bool is_spare = file.key() == "special_tokens_map.json" || file.key().ends_with(".index.json");
+        return is_settings_file(file.key()) && !is_spare && !std::ranges::contains(paths, file.key());
+    });
+}
+
 /// What Hugging Face's own tools fetched, if it is the model that `name` asks for.
 std::optional<std::string> from_shared_cache(const HubName& name, const Progress& progress) {
     const std::string root = shared_cache_folder(name.repository);
     if (!os::exists(root + "/refs/main")) return std::nullopt;
-    const std::string commit = os::read_text(root + "/refs/main", 256);
-    const std::string snapshot = cat(root, "/snapshots/", commit.substr(0, commit.find('\n')));
+    const std::string line = os::read_text(root + "/refs/main", 256);
+    const std::string commit = line.substr(0, line.find('\n'));
+    const std::string snapshot = cat(root, "/snapshots/", commit);
     const std::vector<std::string> paths = files_under(snapshot);
     const GgufChoice choice = choose_gguf(paths, name.quant);
     if (!choice.paths.empty()) return cat(snapshot, '/', choice.paths.front());
     const auto has = [&](std::string_view path) { return std::ranges::contains(paths, path); };
     // Those tools fetch only the files that they use, and without one of these the ends or the pooling may be lost.
     if (!has("generation_config.json") && !has("modules.json")) return std::nullopt;
-    if (!has("config.json") || !has("tokenizer.json") || !has(weight_files(snapshot).front())) return std::nullopt;
+    if (!has("config.json") || !has("tokenizer.json") || !std::ranges::all_of(weight_files(snapshot), has))
+        return std::nullopt;
+    if (lacks_settings(cat(root, "/trees/", commit, ".json"), paths)) return std::nullopt;
     const std::string quant(name.quant.empty() ? "" : mix_name(name.quant));
     return keep(StoredModel::at(name.repository, snapshot + quant), quant, quant.empty(), [&](StoredModel& model) {
         write_converted(convert(snapshot, os::name_of(name.repository)), model, progress);
@@ -156,6 +176,9 @@ std::string fetch(const HubName& name, const Progress& progress) {
         if (const auto path = from_shared_cache(name, progress)) return *path;
         fail(name.repository, name.quant.empty() ? "" : ":", name.quant, " is not on this computer, and ",
              error.what());
+    } catch (const HubRefusal&) {
+        if (const auto path = from_shared_cache(name, progress)) return *path;
+        throw;
     }
 }
 

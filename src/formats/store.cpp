@@ -90,6 +90,10 @@ void StoredModel::save() const {
                              R"(, "default": )", is_default ? "true" : "false", "}\n"));
 }
 
+void StoredModel::drop_if_empty() const {
+    if (os::folder_size(folder) == os::file_size(record_path(folder))) erase(*this);
+}
+
 void StoredModel::publish() const {
     save();
     for (StoredModel& other : models_of(source)) {

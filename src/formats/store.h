@@ -25,6 +25,9 @@ struct StoredModel {
     [[nodiscard]] bool is_ready() const;
     void save() const;
 
+    /// Deletes it if not a byte has arrived.
+    void drop_if_empty() const;
+
     /// Saves it, and deletes the versions that it replaces.
     void publish() const;
 };

@@ -24,7 +24,7 @@ class Seen:
 @dataclass
 class Answer:
     status: int
-    headers: dict[str, str]
+    headers: dict[str, str]  # a value of several lines is sent as several headers
     body: bytes = b""
     cut: int | None = None  # the body ends here, though its length promised more
     stall: threading.Event | None = None  # and the connection stays open until this is set
@@ -34,10 +34,18 @@ def is_large(path: str) -> bool:
     return path.endswith((".gguf", ".safetensors"))
 
 
+def xet_hash(data: bytes) -> str:
+    """A stand-in of the right form."""
+    return hashlib.blake2s(data).hexdigest()
+
+
 def entry(path: str, data: bytes) -> dict[str, Any]:
     result = {"type": "file", "path": path, "size": len(data)}
     result["oid"] = hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
-    return result | ({"lfs": {"oid": hashlib.sha256(data).hexdigest(), "size": len(data)}} if is_large(path) else {})
+    if is_large(path):
+        result["lfs"] = {"oid": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 130}
+        result["xetHash"] = xet_hash(data)
+    return result
 
 
 class MockHub:
@@ -61,7 +69,8 @@ class MockHub:
                 answer = hub.tamper(seen, answer) or answer
                 self.send_response(answer.status)
                 for name, value in (answer.headers | {"Content-Length": str(len(answer.body))}).items():
-                    self.send_header(name, value)
+                    for line in value.split("\n"):
+                        self.send_header(name, line)
                 self.end_headers()
                 self.wfile.write(answer.body[: answer.cut])
                 if answer.stall:
@@ -79,8 +88,12 @@ class MockHub:
             server.shutdown()
             server.server_close()
 
+    @property
+    def commit(self) -> str:
+        return hashlib.sha1(repr(self.files).encode()).hexdigest()
+
     def answer(self, seen: Seen) -> Answer:
-        commit = hashlib.sha1(repr(self.files).encode()).hexdigest()
+        commit = self.commit
         url = urlsplit(seen.path)
         path = unquote(url.path)
         if "/owner/old-name/" in path:
@@ -92,15 +105,19 @@ class MockHub:
             page = [entry(*file) for file in list(self.files.items())[start : start + PAGE]]
             link = {"Link": f'<{self.url}{path}?recursive=true&cursor={start + PAGE}>; rel="next"'}
             return Answer(200, link if start + PAGE < len(self.files) else {}, json.dumps(page).encode())
-        name = path.removeprefix(f"/owner/name/resolve/{commit}/")
+        cached = f"/api/resolve-cache/models/owner/name/{commit}/"
+        name = path.removeprefix(f"/owner/name/resolve/{commit}/").removeprefix(cached)
         if name not in self.files:
             return Answer(401, {"X-Error-Message": "Invalid username or password."})
         if seen.on_hub and is_large(name):
-            return Answer(302, {"Location": self.storage_url + quote(path)}, b"Found")
+            return Answer(302, {"Location": f"{self.storage_url}{quote(path)}?Signature={len(self.seen)}"}, b"Found")
+        if seen.on_hub and not path.startswith(cached):
+            return Answer(307, {"Location": quote(cached + name)}, b"Temporary Redirect")
         data = self.files[name]
-        if match := re.fullmatch(r"bytes=(\d+)-", seen.range or ""):
+        if match := re.fullmatch(r"bytes=(\d+)-(\d*)", seen.range or ""):
             first = int(match[1])
-            return Answer(206, {"Content-Range": f"bytes {first}-{len(data) - 1}/{len(data)}"}, data[first:])
+            part = data[first : int(match[2] or len(data)) + 1]
+            return Answer(206, {"Content-Range": f"bytes {first}-{first + len(part) - 1}/{len(data)}"}, part)
         return Answer(200, {}, data)
 
     def downloads(self) -> list[Seen]:

@@ -1,6 +1,8 @@
 """Fetching, against a mock hub on loopback."""
 
 import hashlib
+import json
+import shutil
 import socket
 import subprocess
 import threading
@@ -11,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from mock_hub import Answer, MockHub, Seen
+from mock_hub import Answer, MockHub, Seen, xet_hash
 from plain_checkpoint import edit, write_llama, write_safetensors
 
 from harness import Millrace
@@ -36,6 +38,8 @@ def ggufs(millrace: Millrace, tmp_path_factory: pytest.TempPathFactory) -> dict[
 def hub(home: Path, ggufs: dict[str, bytes], monkeypatch: pytest.MonkeyPatch) -> Iterator[MockHub]:
     hub = MockHub()
     hub.files = dict(ggufs)
+    for older in ("HUGGING_FACE_HUB_TOKEN", "HUGGINGFACE_HUB_CACHE", "TRANSFORMERS_OFFLINE"):
+        monkeypatch.delenv(older, raising=False)
     monkeypatch.setenv("HF_ENDPOINT", hub.url + "/")
     yield hub
     hub.close()
@@ -93,6 +97,53 @@ def test_the_token_goes_only_to_the_hub(millrace: Millrace, hub: MockHub, home: 
     assert {(seen.on_hub, seen.token) for seen in hub.seen} == {(True, f"Bearer hf_{source}"), (False, None)}
 
 
+@pytest.mark.parametrize(
+    ("variables", "token"),
+    [
+        ({"HUGGING_FACE_HUB_TOKEN": "hf_older"}, "Bearer hf_older"),
+        ({"HUGGING_FACE_HUB_TOKEN": "hf_older", "HF_TOKEN": "hf_newer"}, "Bearer hf_newer"),
+        ({"HF_TOKEN_PATH": "~/$FIRST/${SECOND}s/$UNSET", "FIRST": "a", "SECOND": "key"}, "Bearer hf_moved"),
+        ({"HF_HUB_DISABLE_IMPLICIT_TOKEN": "yes", "HF_TOKEN": "hf_newer"}, None),
+    ],
+)
+def test_the_token_is_found_as_by_the_hubs_own_tools(
+    millrace: Millrace, hub: MockHub, home: Path, variables: dict[str, str], token: str | None
+) -> None:
+    (home / "a/keys").mkdir(parents=True)
+    (home / "a/keys/$UNSET").write_text("hf_moved")
+    (home / "token").write_text("hf_file")
+    pull(millrace, env=variables | {"HOME": str(home)})
+    assert {seen.token for seen in hub.seen if seen.on_hub} == {token}
+
+
+@pytest.mark.parametrize("name", ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"])
+def test_offline_nothing_is_asked(millrace: Millrace, hub: MockHub, name: str) -> None:
+    assert f"{name} is set" in millrace.error("pull", NAME, env={name: "true"})
+    assert hub.seen == []
+
+
+@pytest.mark.parametrize(
+    ("name", "path"), [("HF_HUB_ETAG_TIMEOUT", "/tree/"), ("HF_HUB_DOWNLOAD_TIMEOUT", "Signature")]
+)
+def test_a_silent_hub_is_asked_again_after_the_timeout(millrace: Millrace, hub: MockHub, name: str, path: str) -> None:
+    release = threading.Event()
+    stalls = [release]
+    hub.tamper = lambda seen, answer: (
+        replace(answer, cut=0, stall=stalls.pop()) if stalls and path in seen.path else None
+    )
+    assert "trying again" in millrace("pull", NAME, env={name: "1"}, timeout=30).stderr
+    release.set()
+
+
+def test_the_next_page_is_found_among_other_links(millrace: Millrace, hub: MockHub) -> None:
+    def add_link(_: Seen, answer: Answer) -> None:
+        if "Link" in answer.headers:
+            answer.headers["Link"] = f'<{hub.url}/next>; rel="first"\n{answer.headers["Link"]}'
+
+    hub.tamper = add_link
+    assert pull(millrace, "owner/name:Q8_0") == model(hub, "Q8_0")
+
+
 def test_a_next_page_on_another_server_gets_no_token(millrace: Millrace, hub: MockHub) -> None:
     def link_elsewhere(_: Seen, answer: Answer) -> None:
         if "Link" in answer.headers:
@@ -113,6 +164,38 @@ def test_a_broken_connection_is_resumed(millrace: Millrace, hub: MockHub, ranges
     hub.tamper = cut
     assert pull(millrace) == model(hub)
     assert [seen.range for seen in hub.downloads()] == [None, "bytes=1000-", "bytes=2000-"]
+
+
+def test_an_answer_with_a_part_of_the_range_is_continued(millrace: Millrace, hub: MockHub) -> None:
+    hub.tamper = lambda seen, answer: None if seen.on_hub else replace(answer, body=answer.body[:5000])
+    assert pull(millrace) == model(hub)
+    assert [seen.range for seen in hub.downloads()[:3]] == [None, "bytes=5000-", "bytes=10000-"]
+    hub.tamper = lambda seen, _: None if seen.on_hub else Answer(200, {}, b"GGUF")
+    assert "sends only a part" in millrace.error("pull", "owner/name:Q8_0")
+
+
+def test_a_huge_file_is_asked_for_in_parts(millrace: Millrace, hub: MockHub, tmp_path: Path) -> None:
+    part, size = 2**31, len(model(hub))
+    if shutil.disk_usage(tmp_path).free < 2 * part:
+        pytest.skip("the disk has no room for the file that the hub pretends to have")
+
+    def pretend(seen: Seen, answer: Answer) -> Answer | None:
+        if "/tree/" in seen.path:
+            return replace(answer, body=answer.body.replace(b'"size": %d' % size, b'"size": %d' % (part + 10)))
+        return Answer(404, {}) if len(hub.downloads()) > 1 else None
+
+    hub.tamper = pretend
+    assert "HTTP 404" in millrace.error("pull", NAME)
+    assert [seen.range for seen in hub.downloads()] == [f"bytes=0-{part - 1}", f"bytes={size}-{part + 9}"]
+
+
+def test_an_expired_link_is_renewed(millrace: Millrace, hub: MockHub) -> None:
+    expired = Answer(403, {"Retry-After": "0"}, b"<Error><Code>AccessDenied</Code></Error>")
+    hub.tamper = lambda seen, _: None if seen.on_hub or len(hub.downloads()) > 1 else expired
+    assert pull(millrace) == model(hub)
+    assert len({seen.path for seen in hub.downloads()}) == 2
+    hub.tamper = lambda seen, _: None if seen.on_hub else expired
+    assert "storage refuses" in millrace.error("pull", "owner/name:Q8_0")
 
 
 @pytest.mark.parametrize("spoiled", [False, True])
@@ -143,11 +226,20 @@ def test_wrong_bytes_are_not_kept(millrace: Millrace, hub: MockHub, home: Path, 
 
 
 def test_it_waits_as_the_hub_asks(millrace: Millrace, hub: MockHub) -> None:
-    refusals = [Answer(429, {"RateLimit": '"api";r=0;t=2'}), Answer(503, {"Retry-After": "0"})]
+    refusals = [
+        Answer(429, {"RateLimit": '"api"; r=0; t=1'}),
+        Answer(429, {"RateLimit": '"api";r=499;t=300', "Retry-After": "0"}),
+        Answer(503, {"Retry-After": "0"}),
+    ]
     hub.tamper = lambda *_: refusals.pop() if refusals else None
     start = time.monotonic()
-    assert "trying again in 2 s" in millrace("pull", NAME).stderr
+    assert "trying again in 2 s" in millrace("pull", NAME, timeout=30).stderr
     assert time.monotonic() - start > 2
+
+
+def test_a_warning_of_the_hub_is_shown_once(millrace: Millrace, hub: MockHub) -> None:
+    hub.tamper = lambda _, answer: answer.headers.update({"X-HF-Warning": "tokens; Yours expires soon"})
+    assert millrace("pull", NAME).stderr.count("Yours expires soon") == 1
 
 
 @pytest.mark.parametrize(
@@ -156,7 +248,12 @@ def test_it_waits_as_the_hub_asks(millrace: Millrace, hub: MockHub) -> None:
         (Answer(401, {}), "if it is private, set HF_TOKEN"),
         (Answer(404, {"X-Error-Code": "RepoNotFound"}), "neither a file here nor a model on the hub"),
         (Answer(403, {"X-Error-Code": "GatedRepo"}), "accept its terms"),
-        (Answer(403, {"X-Error-Message": "Access to this resource is disabled."}), "is disabled"),
+        (Answer(403, {"X-Error-Message": "Access to this resource is disabled."}), "is disabled on the hub"),
+        (Answer(403, {"X-Error-Code": "GatedRepo", "X-Error-Message": "Under review."}), "Under review."),
+        (Answer(401, {"X-Error-Message": "Invalid credentials in Authorization header"}), "wrong or has expired"),
+        (Answer(404, {"X-Error-Code": "RevisionNotFound"}), "has no branch 'main'"),
+        (Answer(402, {"X-Error-Code": "EgressLimitReached"}), "used up its downloads"),
+        (Answer(429, {"RateLimit": '"api";r=0;t=86400'}), "limits the rate"),
         (Answer(429, {"Retry-After": "86400"}), "limits the rate"),
         (Answer(500, {"Retry-After": "0"}), "the hub is failing"),
         (Answer(200, {}, b"<html>Sign in to this network"), "not valid JSON"),
@@ -236,3 +333,61 @@ def test_what_other_tools_fetched_is_used_and_never_changed(
     assert hub.downloads() == []
     millrace("rm", NAME)
     assert files_of(shared) == before
+
+
+def share(hub: MockHub, cache: Path) -> Path:
+    """Puts the repository there as the hub's own tools do where they cannot link, and returns its folder."""
+    shared = cache / "models--owner--name"
+    for folder in ("refs", "trees", f"snapshots/{hub.commit}"):
+        (shared / folder).mkdir(parents=True)
+    (shared / "refs/main").write_text(hub.commit)
+    for name, data in hub.files.items():
+        (shared / "snapshots" / hub.commit / name).write_bytes(data)
+    files = {name: {"size": len(data)} for name, data in hub.files.items()}
+    (shared / f"trees/{hub.commit}.json").write_text(json.dumps({"format_version": 1, "files": files}))
+    return shared
+
+
+@pytest.mark.parametrize("variable", ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"])
+def test_a_cache_without_links_spares_a_download(
+    millrace: Millrace, hub: MockHub, tmp_path: Path, variable: str
+) -> None:
+    share(hub, tmp_path / "cache")
+    assert pull(millrace, env={variable: "~/cache", "HOME": str(tmp_path)}) == model(hub)
+    assert hub.downloads() == []
+
+
+def test_a_blob_of_another_repository_spares_a_download(millrace: Millrace, hub: MockHub, home: Path) -> None:
+    name = xet_hash(model(hub))
+    (home / "hub/blobs" / name[:2]).mkdir(parents=True)
+    (home / "hub/blobs" / name[:2] / name).write_bytes(model(hub))
+    assert pull(millrace) == model(hub)
+    assert hub.downloads() == []
+
+
+def test_a_gated_model_runs_only_from_what_other_tools_fetched(millrace: Millrace, hub: MockHub, home: Path) -> None:
+    def hide(_: Seen, answer: Answer) -> Answer:
+        return replace(answer, body=answer.body.replace(hashlib.sha256(model(hub)).hexdigest().encode(), b"*" * 64))
+
+    gate = Answer(401, {"X-Error-Code": "GatedRepo"})
+    hub.tamper = lambda seen, answer: gate if "/resolve/" in seen.path else hide(seen, answer)
+    assert "accept its terms" in millrace.error("tokenize", NAME)
+    assert millrace("list").stdout == ""
+    share(hub, home / "hub")
+    assert millrace.json("tokenize", NAME, stdin="ab") == [256]
+    hub.tamper = hide
+    assert "lists no checksum" in millrace.error("pull", NAME)
+
+
+def test_a_part_of_a_snapshot_is_no_model(
+    millrace: Millrace, hub: MockHub, home: Path, tmp_path: Path, offline: dict[str, str]
+) -> None:
+    write_llama(tmp_path / "source")
+    hub.files = files_of(tmp_path / "source") | {"generation_config.json": b"{}", "chat_template.jinja": b"a"}
+    template = share(hub, home / "hub") / "snapshots" / hub.commit / "chat_template.jinja"
+    template.unlink()
+    template.symlink_to("../../blobs/gone")
+    assert "is not on this computer" in millrace.error("tokenize", NAME, env=offline)
+    template.unlink()
+    template.write_text("a")
+    assert millrace.json("tokenize", NAME, stdin="ab", env=offline) == [256]

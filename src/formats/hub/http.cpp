@@ -15,7 +15,6 @@ namespace millrace::formats {
 namespace {
 
 constexpr long connect_seconds = 30;
-constexpr long silent_seconds = 600;  // A hub may fetch a file from elsewhere before it sends the first byte.
 constexpr long most_redirects = 10;
 
 int status_of(CURL* handle) {
@@ -25,8 +24,11 @@ int status_of(CURL* handle) {
 }
 
 std::string header_of(CURL* handle, const char* name) {
+    std::string values;
     curl_header* header = nullptr;
-    return curl_easy_header(handle, name, 0, CURLH_HEADER, -1, &header) == CURLHE_OK ? header->value : "";
+    for (size_t line = 0; curl_easy_header(handle, name, line, CURLH_HEADER, -1, &header) == CURLHE_OK; ++line)
+        add_to_list(values, header->value);
+    return values;
 }
 
 /// The library's built-in path is that of the machine that built it.
@@ -105,7 +107,7 @@ Response Http::get(const Request& request) {
     curl_easy_setopt(handle, CURLOPT_NOSIGNAL, 1L);
     curl_easy_setopt(handle, CURLOPT_CONNECTTIMEOUT, connect_seconds);
     curl_easy_setopt(handle, CURLOPT_LOW_SPEED_LIMIT, 1L);
-    curl_easy_setopt(handle, CURLOPT_LOW_SPEED_TIME, silent_seconds);
+    curl_easy_setopt(handle, CURLOPT_LOW_SPEED_TIME, long{request.silent_seconds});
     curl_easy_setopt(handle, CURLOPT_BUFFERSIZE, 512L << 10);
     curl_easy_setopt(handle, CURLOPT_ERRORBUFFER, reason.data());
     curl_easy_setopt(handle, CURLOPT_WRITEFUNCTION, &Transfer::on_body);
@@ -113,7 +115,8 @@ Response Http::get(const Request& request) {
     curl_easy_setopt(handle, CURLOPT_XFERINFOFUNCTION, &Transfer::on_tick);
     curl_easy_setopt(handle, CURLOPT_XFERINFODATA, &transfer);
     curl_easy_setopt(handle, CURLOPT_NOPROGRESS, request.tick ? 0L : 1L);
-    if (request.from > 0) curl_easy_setopt(handle, CURLOPT_RANGE, cat(request.from, '-').c_str());
+    const std::string range = cat(request.from, '-', request.until > 0 ? cat(request.until - 1) : "");
+    if (request.from > 0 || request.until > 0) curl_easy_setopt(handle, CURLOPT_RANGE, range.c_str());
     if (!request.token.empty()) {
         curl_easy_setopt(handle, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
         curl_easy_setopt(handle, CURLOPT_XOAUTH2_BEARER, request.token.c_str());
@@ -123,7 +126,9 @@ Response Http::get(const Request& request) {
     curl_easy_setopt(handle, CURLOPT_ERRORBUFFER, nullptr);
     curl_easy_setopt(handle, CURLOPT_NOPROGRESS, 1L);
     if (transfer.thrown) std::rethrow_exception(transfer.thrown);
-    if (code == CURLE_OK) return {status_of(handle)};
+    const char* url = nullptr;
+    curl_easy_getinfo(handle, CURLINFO_EFFECTIVE_URL, &url);
+    if (code == CURLE_OK) return {.status = status_of(handle), .url = url};
     long sent = 0;
     curl_easy_getinfo(handle, CURLINFO_REQUEST_SIZE, &sent);
     return {status_of(handle), reason[0] != '\0' ? reason.data() : curl_easy_strerror(code), sent > 0};

@@ -7,12 +7,18 @@
 #include "base/error.h"
 #include "base/progress.h"
 #include "formats/hub/http.h"
+#include "formats/hub/settings.h"
 #include "formats/json.h"
 
 namespace millrace::formats {
 
 /// The hub cannot be asked, so what is on this computer must do.
 struct HubUnreachable : Error {
+    using Error::Error;
+};
+
+/// The hub will not give this repository to this user, who may still have a copy.
+struct HubRefusal : Error {
     using Error::Error;
 };
 
@@ -25,16 +31,14 @@ struct HubName {
     static std::optional<HubName> parse(std::string_view text);
 };
 
-/// $HF_HOME, or its default.
-std::string hub_home();
-
-/// Where Hugging Face's own tools keep a repository. Millrace only reads there.
+/// Where Hugging Face's own tools keep a repository.
 std::string shared_cache_folder(const std::string& repository);
 
 struct RemoteFile {
     std::string path;
     uint64_t size;
     std::string digest;
+    std::string xet_hash;  ///< may be empty
 };
 
 /// The latest commit of a repository on the hub.
@@ -54,18 +58,21 @@ public:
 private:
     void list_files();
     Json get_json(const std::string& url);
+    std::vector<std::string> shared_copies(const RemoteFile& file) const;
     void resume(const RemoteFile& file, const std::string& partial);
 
     /// Repeats a request while its failure may pass. `advanced` says whether the last try gained anything.
     void perform(Request& request, const std::function<bool()>& advanced);
+    bool is_stale_link(const Response& response) const;
+    bool may_pass(const Response& response) const;
     void pause(const Response& response, int failures, const Request& request) const;
     [[noreturn]] void refuse(const Response& response) const;
 
     std::string name_;
     Progress progress_;
-    std::string endpoint_;
-    std::string token_;
+    HubSettings hub_;
     std::string commit_;
+    std::string warning_;  ///< the hub's last
     std::vector<RemoteFile> files_;
     Http http_;
 };
