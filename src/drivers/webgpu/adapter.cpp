@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "drivers/vulkan/core/describe.h"
+#include "drivers/webgpu/shield.h"
 
 namespace millrace::webgpu {
 namespace {
@@ -49,6 +50,7 @@ std::vector<AdapterHandle> adapters_of(WGPUInstance instance) {
 }  // namespace
 
 Instance::Instance() {
+    Shield::install();
     // Asking for no flag would mean wgpu's defaults, which may turn on its own validation of the Vulkan calls.
     const WGPUInstanceExtras extras{.chain = {.sType = static_cast<WGPUSType>(WGPUSType_InstanceExtras)},
                                     .backends = WGPUInstanceBackend_Vulkan,

@@ -9,6 +9,7 @@
 #include "base/numbers.h"
 #include "device/checks.h"
 #include "drivers/webgpu/adapter.h"
+#include "drivers/webgpu/shield.h"
 
 namespace millrace::webgpu {
 namespace {
@@ -16,6 +17,12 @@ namespace {
 struct Failure {
     WGPUErrorType type;
     std::string message;
+
+    // wgpu-native calls both of these validation errors as a rule, and only their text tells them apart.
+    bool out_of_memory() const {
+        return type == WGPUErrorType_OutOfMemory || message.contains("Not enough memory left");
+    }
+    bool device_lost() const { return message.contains("device is lost"); }
 };
 
 // wgpu reports an error inside the call that caused it. Error scopes would not do: all threads share one stack.
@@ -98,24 +105,62 @@ Context::Context(WGPUAdapter adapter, DeviceInfo info)
 }
 
 Context::~Context() {
-    if (!lost_) return;
-    // Releasing a device waits for it, which aborts if it is lost.
-    std::ignore = queue_.release();
-    std::ignore = device_.release();
+    const Shield shield(queue_failed_);  // releasing a device waits for it
+    queue_.reset();
+    device_.reset();
+    failure.reset();
 }
 
 void Context::check(std::string_view action) const {
     const std::optional<Failure> first = std::exchange(failure, std::nullopt);
-    require<DeviceLost>(!lost_, "WebGPU could not ", action, ": the device was lost");
-    if (!first) return;
-    require<OutOfMemory>(first->type != WGPUErrorType_OutOfMemory, "WebGPU could not ", action, ": out of memory");
-    fail("WebGPU could not ", action, ": ", first->message);
+    // wgpu gives up on a device that runs out of memory, unless it was making a buffer for us.
+    const bool full = first && first->out_of_memory();
+    if (full || (first && first->device_lost())) lost_ = true;
+    require<DeviceLost>(!lost_ && !queue_failed_, "WebGPU could not ", action, ": ", full ? "out of memory, and " : "",
+                        "the device was lost");
+    if (first) fail("WebGPU could not ", action, ": ", first->message);
+}
+
+void Context::check_stream(std::string_view action) const {
+    try {
+        check(action);
+    } catch (const Error& error) {
+        lost_ = true;
+        throw DeviceLost(error.what());
+    }
+}
+
+Event Context::submit(EncoderHandle encoder) const {
+    check_stream("submit work");  // a finish that fails leaks its commands, and they keep the device's memory
+    // wgpu aborts the process if the commands are invalid, or if it has given up on the device. This reports both.
+    const CommandsHandle commands(wgpuCommandEncoderFinish(encoder.get(), nullptr));
+    check_stream("encode its commands");
+    const Shield shield(queue_failed_);
+    WGPUCommandBuffer list = commands.get();
+    const Event index = wgpuQueueSubmitForIndex(queue(), 1, &list);
+    check_stream("submit work");
+    return index;
+}
+
+void Context::poll(const Event* event) const {
+    const Shield shield(queue_failed_);
+    wgpuDevicePoll(device(), static_cast<WGPUBool>(event != nullptr), event);
+}
+
+void Context::drain() const {
+    const Shield shield(queue_failed_);
+    wgpuDevicePoll(device(), 1, nullptr);
 }
 
 BufferHandle Context::make_buffer(size_t bytes, WGPUBufferUsage usage) const {
     const WGPUBufferDescriptor descriptor{.usage = usage, .size = round_up(std::max<size_t>(bytes, 1), 16)};
     BufferHandle buffer(wgpuDeviceCreateBuffer(device(), &descriptor));
-    check(cat("allocate ", bytes, " bytes on ", info_.name));
+    const std::string action = cat("allocate ", bytes, " bytes on ", info_.name);
+    if (failure && failure->out_of_memory()) {
+        failure.reset();
+        fail<OutOfMemory>("WebGPU could not ", action, ": out of memory");
+    }
+    check(action);
     return buffer;
 }
 

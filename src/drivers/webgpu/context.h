@@ -21,17 +21,25 @@ public:
     WGPUQueue queue() const { return queue_.get(); }
     bool has_timestamps() const { return timestamps_; }
 
-    /// Throws the first error of this thread's calls since the last check. wgpu aborts the process when given an
-    /// invalid object to submit or a lost device to wait for, so a check comes before each of those.
-    /// `action` completes "WebGPU could not ...".
+    /// Throws the first error of this thread's calls since the last check. `action` completes "WebGPU could not ...".
     void check(std::string_view action) const;
+    /// The same, after calls on the stream. Work that was accepted is dropped with them, so any error loses the device.
+    void check_stream(std::string_view action) const;
+
+    /// Returns the index of the submission.
+    Event submit(EncoderHandle encoder) const;
+    /// Runs the callbacks of finished work, after waiting for `event` if there is one. A failure awaits the next check.
+    void poll(const Event* event) const;
+    /// The same, after waiting for all work.
+    void drain() const;
 
     BufferHandle make_buffer(size_t bytes, WGPUBufferUsage usage) const;
 
 private:
     DeviceInfo info_;
     bool timestamps_;
-    std::atomic<bool> lost_ = false;
+    mutable std::atomic<bool> lost_ = false;
+    mutable std::atomic<bool> queue_failed_ = false;  ///< in Vulkan, which wgpu has not been told
     DeviceHandle device_;
     QueueHandle queue_;
 };

@@ -25,16 +25,14 @@ void on_done(WGPUQueueWorkDoneStatus /*status*/, void* running, void* /*second*/
 
 }  // namespace
 
-Stream::~Stream() {
-    try {
-        context_.check("close the device");
-        wgpuDevicePoll(context_.device(), 1, nullptr);  // so that no callback comes later
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a lost device calls nothing back
-    }
-}
+// No callback may come later.
+Stream::~Stream() { context_.drain(); }
 
 WGPUCommandEncoder Stream::encoder() {
-    if (encoder_ == nullptr) encoder_.reset(wgpuDeviceCreateCommandEncoder(context_.device(), nullptr));
+    if (encoder_ == nullptr) {
+        encoder_.reset(wgpuDeviceCreateCommandEncoder(context_.device(), nullptr));
+        context_.check_stream("encode its commands");
+    }
     return encoder_.get();
 }
 
@@ -43,7 +41,7 @@ void Stream::write(WGPUBuffer target, size_t offset, std::span<const std::byte> 
     for (size_t done = 0; done < source.size(); done += piece_bytes) {
         const size_t bytes = std::min(piece_bytes, source.size() - done);
         wgpuQueueWriteBuffer(context_.queue(), target, offset + done, source.data() + done, bytes);
-        context_.check("write a buffer");
+        context_.check_stream("write a buffer");
         written_ += bytes;
         if (written_ < piece_bytes) continue;
         signal();
@@ -81,17 +79,8 @@ void Stream::copy(const Range& source, const Range& target) {
 
 Event Stream::signal() {
     if (encoder_ == nullptr && written_ == 0) return submitted_;
-    CommandsHandle commands;
-    if (const EncoderHandle encoder = std::move(encoder_))
-        commands.reset(wgpuCommandEncoderFinish(encoder.get(), nullptr));
-    try {
-        context_.check("encode its commands");
-    } catch (const Error&) {
-        while (!reads_.empty() && reads_.back().ready == 0) reads_.pop_back();
-        throw;
-    }
-    WGPUCommandBuffer list = commands.get();
-    submitted_ = wgpuQueueSubmitForIndex(context_.queue(), list == nullptr ? 0 : 1, &list);
+    encoder();
+    submitted_ = context_.submit(std::move(encoder_));
     written_ = 0;
     watch_submission();
     return submitted_;
@@ -121,9 +110,8 @@ bool Stream::finished(Event event) {
 
 /// Waits for `event`, if there is one, and delivers the reads that are ready.
 void Stream::poll(const Event* event) {
-    context_.check("finish its work");
-    wgpuDevicePoll(context_.device(), static_cast<WGPUBool>(event != nullptr), event);
-    context_.check("finish its work");
+    context_.poll(event);
+    context_.check_stream("finish its work");
     while (!reads_.empty() && reads_.front().status) {
         PendingRead read = std::move(reads_.front());
         reads_.pop_front();
