@@ -6,6 +6,8 @@
 #include <array>
 
 #include "base/error.h"
+#include "base/host.h"
+#include "base/log.h"
 
 namespace millrace::opencl {
 namespace {
@@ -15,7 +17,7 @@ constexpr size_t largest_buffer = (size_t{1} << 32) - 4096;
 // A kernel that needs many registers may be allowed fewer threads than the device's limit, which is known only once
 // it is compiled. This many fit on every desktop GPU.
 constexpr size_t safe_threads = 256;
-// NVIDIA's compiler takes a few bytes of workgroup memory for itself.
+// A compiler may take some workgroup memory for itself, as NVIDIA's does.
 constexpr cl_ulong reserved_shared_bytes = 128;
 constexpr cl_ulong most_shared_bytes = 64 << 10;
 
@@ -32,11 +34,20 @@ bool has_extension(const Adapter& adapter, std::string_view name) {
     return cat(' ', text_property(adapter, CL_DEVICE_EXTENSIONS), ' ').contains(cat(' ', name, ' '));
 }
 
-bool is_usable(const Adapter& adapter) {
-    return text_property(adapter, CL_DEVICE_VERSION) >= "OpenCL 1.2" &&
+/// A custom device need meet no minimum. The embedded profile may have 1 KiB of workgroup memory, and no infinity or
+/// NaN, which is how the engine learns of an overflow.
+bool is_usable(const Adapter& adapter) try {
+    return (property<cl_device_type>(adapter, CL_DEVICE_TYPE) & CL_DEVICE_TYPE_CUSTOM) == 0 &&
+           text_property(adapter, CL_DEVICE_VERSION) >= "OpenCL 1.2" &&
+           property<cl_ulong>(adapter, CL_DEVICE_LOCAL_MEM_SIZE) >=
+               Capabilities().shared_bytes + reserved_shared_bytes &&
+           (property<cl_device_fp_config>(adapter, CL_DEVICE_SINGLE_FP_CONFIG) & CL_FP_INF_NAN) != 0 &&
            property<cl_bool>(adapter, CL_DEVICE_AVAILABLE) == CL_TRUE &&
            property<cl_bool>(adapter, CL_DEVICE_COMPILER_AVAILABLE) == CL_TRUE &&
            property<cl_bool>(adapter, CL_DEVICE_ENDIAN_LITTLE) == CL_TRUE;
+} catch (const Error& error) {
+    notice("an OpenCL device is left out: ", error.what());
+    return false;
 }
 
 DeviceKind kind_of(const Adapter& adapter) {
@@ -67,8 +78,8 @@ Capabilities capabilities_of(const Adapter& adapter, cl_uint ptx) {
     Capabilities result;
     // NVIDIA's compiler fits the registers to the workgroup size that a kernel requires.
     result.max_threads = ptx != 0 ? thread_limit(adapter) : std::min(thread_limit(adapter), safe_threads);
-    result.shared_bytes = std::min(property<cl_ulong>(adapter, CL_DEVICE_LOCAL_MEM_SIZE), most_shared_bytes) -
-                          (ptx != 0 ? reserved_shared_bytes : 0);
+    result.shared_bytes =
+        std::min(property<cl_ulong>(adapter, CL_DEVICE_LOCAL_MEM_SIZE) - reserved_shared_bytes, most_shared_bytes);
     result.max_bindings = 32;  // with 32 arguments, well inside the 1,024 bytes of parameters that OpenCL promises
     result.binding_alignment = 16;
     result.max_buffer = std::min<size_t>(property<cl_ulong>(adapter, CL_DEVICE_MAX_MEM_ALLOC_SIZE), largest_buffer);
@@ -90,7 +101,9 @@ size_t free_memory(const Adapter& adapter, size_t total) {
         return std::min(total, kibibytes[0] << 10);
     }
     const size_t usable = total / 10 * 9;
-    return usable - std::min(usable, adapter.allocated.load());
+    const size_t left = usable - std::min(usable, adapter.allocated.load());
+    // Such a GPU calls most of the host's memory its own, whoever is using it.
+    return kind_of(adapter) == DeviceKind::Integrated ? std::min(left, os::memory_status().available) : left;
 }
 
 /// A platform whose card is absent answers with an error.

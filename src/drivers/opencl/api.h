@@ -54,6 +54,7 @@ struct Api {
     MILLRACE_OPENCL(ReleaseKernel);
     MILLRACE_OPENCL(ReleaseMemObject);
     MILLRACE_OPENCL(ReleaseProgram);
+    MILLRACE_OPENCL(RetainEvent);
     MILLRACE_OPENCL(SetKernelArg);
     MILLRACE_OPENCL(WaitForEvents);
 #undef MILLRACE_OPENCL
@@ -96,6 +97,11 @@ Value query(Function function, Subject... subject) {
     Value value{};
     check(function(subject..., sizeof value, &value, nullptr), "answer a query");
     return value;
+}
+
+/// CL_COMPLETE, a positive stage before it, or the error that ended the command.
+inline cl_int status_of(const EventHandle& event) {
+    return query<cl_int>(cl().GetEventInfo, event.get(), CL_EVENT_COMMAND_EXECUTION_STATUS);
 }
 
 template <class Function, class... Subject>

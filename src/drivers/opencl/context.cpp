@@ -7,6 +7,21 @@
 #include "device/checks.h"
 
 namespace millrace::opencl {
+namespace {
+
+/// Drivers put off an allocation until its first use, and may tell of its failure only through that command's event.
+cl_int touch(cl_command_queue queue, cl_mem memory) {
+    const cl_uint zero = 0;
+    EventHandle filled;
+    const cl_int status =
+        cl().EnqueueFillBuffer(queue, memory, &zero, sizeof zero, 0, sizeof zero, 0, nullptr, std::out_ptr(filled));
+    if (status != CL_SUCCESS) return status;
+    cl_event event = filled.get();
+    const cl_int waited = cl().WaitForEvents(1, &event);
+    return waited == CL_EXEC_STATUS_ERROR_FOR_EVENTS_IN_WAIT_LIST ? status_of(filled) : waited;
+}
+
+}  // namespace
 
 Context::Context(Adapter& owner, DeviceInfo description) : adapter(owner), info(std::move(description)) {
     const std::array<cl_context_properties, 3> properties{CL_CONTEXT_PLATFORM,
@@ -26,12 +41,8 @@ OpenClBuffer::OpenClBuffer(const Context& context, size_t bytes) : adapter_(cont
         const size_t padded = round_up(std::max<size_t>(bytes, 1), 16);
         memory_.reset(cl().CreateBuffer(context.handle.get(), CL_MEM_READ_WRITE, padded, nullptr, &status));
     }
-    // Drivers put off the allocation until the first use. Its failure belongs here, not in the middle of a reply.
-    if (status == CL_SUCCESS) {
-        const cl_uint zero = 0;
-        status = cl().EnqueueFillBuffer(context.queue.get(), memory_.get(), &zero, sizeof zero, 0, sizeof zero, 0,
-                                        nullptr, nullptr);
-    }
+    // A failure belongs here, not in the middle of a reply. This queue is idle as a rule.
+    if (status == CL_SUCCESS) status = touch(context.timed_queue.get(), memory_.get());
     check(status == CL_OUT_OF_RESOURCES ? CL_MEM_OBJECT_ALLOCATION_FAILURE : status,
           cat("allocate ", bytes, " bytes on ", context.info.name));
     adapter_.allocated += bytes;

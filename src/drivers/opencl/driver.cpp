@@ -47,7 +47,7 @@ public:
     }
 
     void submit(const std::shared_ptr<Recording>& recording) override {
-        static_cast<OpenClRecording&>(*recording).enqueue();
+        static_cast<OpenClRecording&>(*recording).enqueue(stream_);
     }
 
     Event signal() override { return stream_.signal(); }

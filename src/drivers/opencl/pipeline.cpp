@@ -73,10 +73,16 @@ OpenClPipeline::OpenClPipeline(const Context& context, const Source& source) : s
     source_.text = std::string();
     // NVIDIA's driver answers 256 for every kernel, and then runs the size that the kernel requires.
     if (context.info.dialect == Dialect::OpenClPtx) return;
-    const auto threads = query<size_t>(cl().GetKernelWorkGroupInfo, make_kernel().get(), context.adapter.device,
-                                       CL_KERNEL_WORK_GROUP_SIZE);
+    const KernelHandle kernel = make_kernel();
+    cl_device_id device = context.adapter.device;
+    const auto threads = query<size_t>(cl().GetKernelWorkGroupInfo, kernel.get(), device, CL_KERNEL_WORK_GROUP_SIZE);
     require(static_cast<size_t>(source.threads) <= threads, "kernel ", source.name, " has ", source.threads,
             " threads, but ", context.info.name, " can run only ", threads, " of it");
+    // A launch would fail with the status that also stands for a lost device.
+    const auto bytes = query<cl_ulong>(cl().GetKernelWorkGroupInfo, kernel.get(), device, CL_KERNEL_LOCAL_MEM_SIZE);
+    const auto room = query<cl_ulong>(cl().GetDeviceInfo, device, CL_DEVICE_LOCAL_MEM_SIZE);
+    require(bytes <= room, "kernel ", source.name, " takes ", bytes, " bytes of workgroup memory, but ",
+            context.info.name, " has ", room);
 }
 
 KernelHandle OpenClPipeline::make_kernel() const {

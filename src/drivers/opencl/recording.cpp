@@ -19,12 +19,12 @@ void set_arguments(cl_kernel kernel, const Command& command) {
 }
 
 /// What is enqueued on `later` from now on waits for all that is on `earlier`.
-void order(cl_command_queue earlier, cl_command_queue later) {
+cl_int order(cl_command_queue earlier, cl_command_queue later) {
     EventHandle marker;
     check(cl().EnqueueMarkerWithWaitList(earlier, 0, nullptr, std::out_ptr(marker)), "mark its queue");
     check(cl().Flush(earlier), "start its queue");
     cl_event event = marker.get();
-    check(cl().EnqueueBarrierWithWaitList(later, 1, &event, nullptr), "order its queues");
+    return cl().EnqueueBarrierWithWaitList(later, 1, &event, nullptr);
 }
 
 }  // namespace
@@ -40,19 +40,23 @@ OpenClRecording::OpenClRecording(const Context& context, std::vector<Command> co
     }
 }
 
-void OpenClRecording::enqueue() {
+void OpenClRecording::enqueue(Stream& stream) {
     cl_command_queue queue = timed_ ? context_.timed_queue.get() : context_.queue.get();
-    if (timed_) order(context_.queue.get(), queue);
+    if (timed_) stream.guarded("order its queues", [&] { return order(context_.queue.get(), queue); });
     for (Dispatch& dispatch : dispatches_) {
         if (dispatch.grid[0] == 0 || dispatch.grid[1] == 0) continue;  // an error before OpenCL 2.1
-        cl_event timing = nullptr;
-        check(cl().EnqueueNDRangeKernel(queue, dispatch.kernel.get(), 2, nullptr, dispatch.grid.data(),
-                                        dispatch.group.data(), 0, nullptr, timed_ ? &timing : nullptr),
-              "launch a kernel");
-        dispatch.timing.reset(timing);
+        stream.enqueue("launch a kernel", [&](cl_event* watched) {
+            cl_event timing = nullptr;
+            const cl_int status =
+                cl().EnqueueNDRangeKernel(queue, dispatch.kernel.get(), 2, nullptr, dispatch.grid.data(),
+                                          dispatch.group.data(), 0, nullptr, timed_ ? &timing : watched);
+            dispatch.timing.reset(timing);
+            if (timing != nullptr && watched != nullptr && cl().RetainEvent(timing) == CL_SUCCESS) *watched = timing;
+            return status;
+        });
     }
-    if (timed_) order(queue, context_.queue.get());
-    check(cl().Flush(context_.queue.get()), "start its queue");
+    if (timed_) stream.guarded("order its queues", [&] { return order(queue, context_.queue.get()); });
+    stream.guarded("start its queue", [&] { return cl().Flush(context_.queue.get()); });
 }
 
 std::vector<double> OpenClRecording::seconds() {

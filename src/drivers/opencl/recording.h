@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "drivers/opencl/context.h"
+#include "drivers/opencl/stream.h"
 
 namespace millrace::opencl {
 
@@ -11,7 +11,7 @@ class OpenClRecording final : public Recording {
 public:
     OpenClRecording(const Context& context, std::vector<Command> commands, bool timed);
 
-    void enqueue();
+    void enqueue(Stream& stream);
     std::vector<double> seconds() override;
 
 private:

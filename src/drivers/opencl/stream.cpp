@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "base/error.h"
 #include "base/numbers.h"
@@ -15,6 +16,11 @@ constexpr size_t most_markers = 1024;
 
 }  // namespace
 
+// A marker may succeed although a command before it ended in an error, which only that command's own event shows.
+// NVIDIA's driver is spared the events: after a fault it fails every call on the context.
+Stream::Stream(const Context& context)
+    : context_(context), queue_(context.queue.get()), watches_commands_(context.info.dialect != Dialect::OpenClPtx) {}
+
 Stream::~Stream() {
     for (const Block& block : blocks_) {
         cl().EnqueueUnmapMemObject(queue_, block.memory.get(), block.bytes, 0, nullptr, nullptr);
@@ -26,9 +32,10 @@ void Stream::write(const Range& target, const std::byte* source) {
     for (size_t done = 0; done < target.size;) {
         const std::span<std::byte> staged = stage(target.size - done);
         std::memcpy(staged.data(), source + done, staged.size());
-        check(cl().EnqueueWriteBuffer(queue_, OpenClBuffer::of(target), CL_FALSE, target.offset + done, staged.size(),
-                                      staged.data(), 0, nullptr, nullptr),
-              "write a buffer");
+        enqueue("write a buffer", [&](cl_event* event) {
+            return cl().EnqueueWriteBuffer(queue_, OpenClBuffer::of(target), CL_FALSE, target.offset + done,
+                                           staged.size(), staged.data(), 0, nullptr, event);
+        });
         done += staged.size();
     }
 }
@@ -36,9 +43,10 @@ void Stream::write(const Range& target, const std::byte* source) {
 void Stream::read(const Range& source, std::byte* target) {
     for (size_t done = 0; done < source.size;) {
         const std::span<std::byte> staged = stage(source.size - done);
-        check(cl().EnqueueReadBuffer(queue_, OpenClBuffer::of(source), CL_FALSE, source.offset + done, staged.size(),
-                                     staged.data(), 0, nullptr, nullptr),
-              "read a buffer");
+        enqueue("read a buffer", [&](cl_event* event) {
+            return cl().EnqueueReadBuffer(queue_, OpenClBuffer::of(source), CL_FALSE, source.offset + done,
+                                          staged.size(), staged.data(), 0, nullptr, event);
+        });
         reads_.push_back({completed_ + markers_.size() + 1, staged, target + done});
         done += staged.size();
     }
@@ -46,32 +54,31 @@ void Stream::read(const Range& source, std::byte* target) {
 
 void Stream::copy(const Range& source, const Range& target) {
     if (source.size == 0) return;
-    check(cl().EnqueueCopyBuffer(queue_, OpenClBuffer::of(source), OpenClBuffer::of(target), source.offset,
-                                 target.offset, source.size, 0, nullptr, nullptr),
-          "copy a buffer");
+    enqueue("copy a buffer", [&](cl_event* event) {
+        return cl().EnqueueCopyBuffer(queue_, OpenClBuffer::of(source), OpenClBuffer::of(target), source.offset,
+                                      target.offset, source.size, 0, nullptr, event);
+    });
 }
 
 Event Stream::signal() {
     if (markers_.size() >= most_markers) finished(completed_ + markers_.size());  // a caller need never wait
-    EventHandle marker;
-    check(cl().EnqueueMarkerWithWaitList(queue_, 0, nullptr, std::out_ptr(marker)), "mark its queue");
-    markers_.push_back(std::move(marker));
-    check(cl().Flush(queue_), "start its queue");
+    cl_event marker = nullptr;
+    guarded("mark its queue", [&] { return cl().EnqueueMarkerWithWaitList(queue_, 0, nullptr, &marker); });
+    markers_.push_back({EventHandle(marker), std::exchange(unmarked_, {})});
+    guarded("start its queue", [&] { return cl().Flush(queue_); });
     return completed_ + markers_.size();
 }
 
 void Stream::wait(Event event) {
     if (event <= completed_) return;
-    cl_event marker = markers_.at(event - completed_ - 1).get();
-    if (failure_ == CL_SUCCESS) failure_ = cl().WaitForEvents(1, &marker);
-    check(failure_, "finish its work");
+    cl_event marker = markers_.at(event - completed_ - 1).event.get();
+    guarded("finish its work", [&] { return cl().WaitForEvents(1, &marker); });
     while (completed_ < event) retire_oldest();
 }
 
 bool Stream::finished(Event event) {
     while (completed_ < event) {
-        const auto status = query<cl_int>(cl().GetEventInfo, markers_.at(0).get(), CL_EVENT_COMMAND_EXECUTION_STATUS);
-        if (status > CL_COMPLETE) return false;  // an error is negative
+        if (loss_.empty() && status_of(markers_.at(0).event) > CL_COMPLETE) return false;
         // Asking for the status is no synchronisation point in OpenCL's memory model; this is, and returns at once.
         wait(completed_ + 1);
     }
@@ -79,6 +86,9 @@ bool Stream::finished(Event event) {
 }
 
 void Stream::retire_oldest() {
+    for (const EventHandle& command : markers_.front().commands) {
+        guarded("finish its work", [&] { return std::min(status_of(command), CL_COMPLETE); });
+    }
     markers_.pop_front();
     ++completed_;
     for (; !reads_.empty() && reads_.front().ready <= completed_; reads_.pop_front()) {
