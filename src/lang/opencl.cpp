@@ -23,12 +23,18 @@ constexpr const char* ptx_shuffle = R"(float shuffle_xor(float value, uint lanes
 }
 )";
 
-constexpr const char* plain_halves =
-    R"(float from_half(ushort bits) { return vload_half(0, (const __private half*)&bits); }
+// C99's aliasing rules hold, so a compiler may assume that a pointer to halves never reaches a plain integer. Nothing
+// may be declared a half, but any type may be reached as bytes.
+constexpr const char* plain_halves = R"(typedef union { uint word; uchar4 bytes; } halves;
+float from_half(ushort bits) {
+    halves pair;
+    pair.bytes = as_uchar4((uint)bits);
+    return vload_half(0, (const __private half*)&pair);
+}
 uint pack_halves(float low, float high) {
-    uint word;
-    vstore_half2_rte((float2)(low, high), 0, (__private half*)&word);
-    return word;
+    halves pair;
+    vstore_half2_rte((float2)(low, high), 0, (__private half*)&pair);
+    return as_uint(pair.bytes);
 }
 )";
 
