@@ -20,6 +20,22 @@ fn make_uniform(value: u32, thread: u32) -> u32 {
 }
 )";
 
+// WGSL does not tie a thread's index to its place in a subgroup, nor promise that subgroups are full. Where counting
+// shows that they are, or there is only one, the places themselves number the threads.
+std::string entry_with_subgroups(int threads) {
+    return cat(
+        "fn main(@builtin(local_invocation_index) index: u32, @builtin(workgroup_id) grid: vec3<u32>,\n"
+        "        @builtin(subgroup_id) subgroup: u32, @builtin(num_subgroups) subgroups: u32,\n"
+        "        @builtin(subgroup_invocation_id) lane: u32, @builtin(subgroup_size) lanes: u32) {\n"
+        "    let by_place = (subgroups * lanes == ",
+        threads, "u) | (subgroups == 1u);\n",
+        // The bound lets a driver drop wgpu's checks on indices, as it can with the thread's index.
+        "    let thread = select(index, min(subgroup * lanes + lane, ", threads - 1, "u), by_place);\n");
+}
+
+constexpr const char* plain_entry =
+    "fn main(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) grid: vec3<u32>) {\n";
+
 /// An array has one element type, and writing one component may write the whole vector.
 bool holds_quads(const Storage& storage) { return storage.by_quad && !storage.stored_by_word; }
 
@@ -83,7 +99,7 @@ public:
         if (outline.ops.contains(Op::Dot4) && !capabilities_.dot) text += plain_dot;
         if (outline.ops.contains(Op::Uniform)) text += make_uniform;
         return cat(text, "\n@compute @workgroup_size(", outline.signature.threads, ")\n",
-                   "fn main(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) grid: vec3<u32>) {\n"
+                   outline.uses_subgroups() ? entry_with_subgroups(outline.signature.threads) : plain_entry,
                    "    let group_x = grid.x;\n"
                    "    let group_y = grid.y;\n");
     }
