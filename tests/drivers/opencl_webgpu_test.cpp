@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "device/kernel_cache.h"
 #include "device/module.h"
+#include "lang/kernel.h"
 #include "mixer.h"
 #include "scratch_cache.h"
 #include "support/devices.h"
@@ -87,6 +88,43 @@ TEST(WebGpu, AnArrayOfVectorsReachesTheLastWordsOfABinding) {
     if (!have_backend("webgpu")) return;
     const Source source = wgsl("vec4<u32>", "words[0] = vec4<u32>(words[1].x);");
     EXPECT_EQ(run(*open_device("webgpu"), source, {1, 2, 3, 4, 5}), (Words{5, 5, 5, 5, 5}));
+}
+
+TEST(WebGpu, ShufflesDoNotDependOnWhichThreadsShareASubgroup) {
+    if (!have_backend("webgpu")) return;
+    const std::shared_ptr<Device> device = open_device("webgpu");
+    const Capabilities& capabilities = device->info().capabilities;
+    if (capabilities.subgroup == 0) return report_missing("webgpu0 has no subgroups");
+    const lang::Signature signature{.name = "fours", .threads = 128, .binding_of = {0}, .writable = {true}};
+    Source source = print(Dialect::Wgsl, capabilities, signature, [](lang::Kernel& k) {
+        k.operand(0, "sums").store(k.thread(), k.lane_sum(to_float(k.thread()), 4));
+    });
+    // As on a card that deals the threads out to its subgroups in another order.
+    const std::string_view builtin = "@builtin(local_invocation_index) ";
+    const size_t start = source.text.find(builtin) + builtin.size();
+    const std::string name = source.text.substr(start, source.text.find(':', start) - start);
+    source.text.insert(source.text.find("{\n", start) + 2, cat("let ", name, " = real_", name, " * 37u % 128u;\n"));
+    source.text.insert(start, "real_");
+
+    Words expected(128);
+    for (uint32_t i = 0; i < 128; ++i) expected[i] = std::bit_cast<uint32_t>(static_cast<float>(i >> 2 << 4) + 6);
+    EXPECT_EQ(run(*device, source, Words(128)), expected);
+}
+
+TEST(Halves, SubnormalOnesSurviveUnpackingAndPacking) {
+    const Words words{0x00010002, 0x03FF83FF, 0x04008001, 0x7BFFFBFF};
+    const lang::Signature signature{.name = "halves", .threads = 4, .binding_of = {0}, .writable = {true}};
+    for (const char* backend : {"opencl", "webgpu"}) {
+        if (!have_backend(backend)) return;
+        const std::shared_ptr<Device> device = open_device(backend);
+        const Source source =
+            print(device->info().dialect, device->info().capabilities, signature, [](lang::Kernel& k) {
+                const lang::Words pairs = k.operand(0, "pairs");
+                const lang::U32 pair = pairs.load(k.thread());
+                pairs.store(k.thread(), pack_halves(-high_half(pair), low_half(pair)));
+            });
+        EXPECT_EQ(run(*device, source, words), (Words{0x00028001, 0x83FF83FF, 0x80018400, 0xFBFFFBFF})) << backend;
+    }
 }
 
 }  // namespace

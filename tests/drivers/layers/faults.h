@@ -1,0 +1,30 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <map>
+#include <string>
+
+namespace millrace::test {
+
+/// What the layers in this folder do to the calls that pass through them. The driver below is never harmed.
+/// A test changes it only while no call is under way.
+struct Faults {
+    /// The name of a function of Vulkan or OpenCL, which then answers `status`.
+    std::string call;
+    int status = 0;
+    /// OpenCL: the call succeeds and does nothing, and it is its event that shows `status`.
+    bool late = false;
+    /// OpenCL: numbers that devices and kernels give in place of their own, by the name of the query.
+    std::map<uint32_t, uint64_t> answers;
+};
+
+struct Layers {
+    Faults faults;
+    std::atomic<int> vulkan_devices = 0;  ///< that are open
+    std::atomic<bool> in_opencl = false;
+};
+
+}  // namespace millrace::test
+
+extern "C" millrace::test::Layers millrace_layers;
