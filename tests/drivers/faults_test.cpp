@@ -173,6 +173,22 @@ TEST_P(OnVulkan, ALossThatIsFirstMetWhileClosingHarmsNothing) {
     EXPECT_EQ(millrace_layers.vulkan_devices, 0);
 }
 
+TEST_P(OnVulkan, MemoryThatIsNotCoherentIsFlushedAndInvalidated) {
+    faults().incoherent = true;
+    const int maps_before = millrace_layers.incoherent_maps;
+    device = backend->open(index, device->info());
+    expect_it_works(*device);
+    // Writes and reads of many sizes take turns in one staging buffer.
+    const std::vector<size_t> sizes = {1, 5001, 3, 4099, 63, 1'500'001, 65, 4097};
+    std::vector<Words> seen;
+    seen.reserve(sizes.size());
+    for (const size_t size : sizes)
+        device->read(upload(*device, random_words(size, size)), seen.emplace_back(size).data());
+    device->synchronize();
+    for (const Words& words : seen) EXPECT_TRUE(words == random_words(words.size(), words.size())) << words.size();
+    EXPECT_GT(millrace_layers.incoherent_maps, maps_before);
+}
+
 INSTANTIATE_TEST_SUITE_P(, OnVulkan, testing::Values("vulkan", "kompute", "webgpu"), backend_name);
 
 // wgpu gives up on a device that runs out of memory anywhere but in making a buffer.

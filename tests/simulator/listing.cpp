@@ -1,5 +1,6 @@
 #include "listing.h"
 
+#include <algorithm>
 #include <map>
 #include <utility>
 
@@ -76,7 +77,8 @@ void Listing::give_registers(const Capabilities& capabilities) {
 }
 
 void Listing::check(const Capabilities& capabilities) const {
-    int shared_bytes = 0;
+    // WGSL passes a uniform value through a word of its own.
+    int shared_bytes = std::ranges::contains(program.instructions, Op::Uniform, &lang::Instruction::op) ? 16 : 0;
     for (const lang::Memory& memory : program.memories) shared_bytes += round_up(4 * memory.words, 16);
     require(shared_bytes <= capabilities.shared_bytes, "kernel ", signature.name, " needs ", shared_bytes,
             " bytes of workgroup memory");

@@ -17,11 +17,15 @@ struct Faults {
     bool late = false;
     /// OpenCL: numbers that devices and kernels give in place of their own, by the name of the query.
     std::map<uint32_t, uint64_t> answers;
+    /// Vulkan: for a device that is opened now, the host sees a copy of mapped memory, which only a flush or an
+    /// invalidation brings in step.
+    bool incoherent = false;
 };
 
 struct Layers {
     Faults faults;
     std::atomic<int> vulkan_devices = 0;  ///< that are open
+    std::atomic<int> incoherent_maps = 0;
     std::atomic<bool> in_opencl = false;
 };
 

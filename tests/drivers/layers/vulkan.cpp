@@ -1,8 +1,11 @@
-// A Vulkan layer that fails calls on demand. A device that it has called lost stays so.
+// A Vulkan layer that fails calls, or makes memory incoherent, on demand. A device that it has called lost stays so.
 
 #include <vulkan/vk_layer.h>
 
+#include <algorithm>
 #include <mutex>
+#include <span>
+#include <vector>
 
 #include "faults.h"
 
@@ -10,10 +13,18 @@ millrace::test::Layers millrace_layers;
 
 namespace {
 
+struct Memory {
+    size_t size = 0;
+    char* mapped = nullptr;
+    std::vector<char> cached;  ///< what the host sees
+};
+
 struct Device {
     VkDevice handle = VK_NULL_HANDLE;
     PFN_vkGetDeviceProcAddr find = nullptr;
     bool lost = false;
+    bool incoherent = false;
+    std::map<VkDeviceMemory, Memory> memories;
 };
 
 PFN_vkGetInstanceProcAddr find_below = nullptr;
@@ -61,6 +72,7 @@ auto take_link(const void* info, VkStructureType type) -> decltype(Link().u.pLay
 
 // A test has several instances, but the same layers lie below this one in each.
 PFN_vkCreateDevice create_device_below = nullptr;
+PFN_vkGetPhysicalDeviceMemoryProperties list_memory_below = nullptr;
 
 VkResult create_instance(const VkInstanceCreateInfo* info, const VkAllocationCallbacks* callbacks, VkInstance* made) {
     find_below = take_link<VkLayerInstanceCreateInfo>(info->pNext, VK_STRUCTURE_TYPE_LOADER_INSTANCE_CREATE_INFO)
@@ -69,6 +81,8 @@ VkResult create_instance(const VkInstanceCreateInfo* info, const VkAllocationCal
     const VkResult result = create(info, callbacks, made);
     if (result != VK_SUCCESS) return result;
     create_device_below = reinterpret_cast<PFN_vkCreateDevice>(find_below(*made, "vkCreateDevice"));
+    list_memory_below = reinterpret_cast<PFN_vkGetPhysicalDeviceMemoryProperties>(
+        find_below(*made, "vkGetPhysicalDeviceMemoryProperties"));
     return result;
 }
 
@@ -77,7 +91,8 @@ VkResult create_device(VkPhysicalDevice card, const VkDeviceCreateInfo* info, co
     const auto* link = take_link<VkLayerDeviceCreateInfo>(info->pNext, VK_STRUCTURE_TYPE_LOADER_DEVICE_CREATE_INFO);
     const VkResult result = create_device_below(card, info, callbacks, made);
     if (result != VK_SUCCESS) return result;
-    device_of(*made) = {*made, link->pfnNextGetDeviceProcAddr};
+    device_of(*made) = {
+        .handle = *made, .find = link->pfnNextGetDeviceProcAddr, .incoherent = millrace_layers.faults.incoherent};
     ++millrace_layers.vulkan_devices;
     return result;
 }
@@ -86,6 +101,43 @@ void destroy_device(VkDevice handle, const VkAllocationCallbacks* callbacks) {
     const Device& device = device_of(handle);
     BELOW(device, vkDestroyDevice)(handle, callbacks);
     --millrace_layers.vulkan_devices;
+}
+
+void list_memory(VkPhysicalDevice card, VkPhysicalDeviceMemoryProperties* properties) {
+    list_memory_below(card, properties);
+    if (!millrace_layers.faults.incoherent) return;
+    for (VkMemoryType& type : properties->memoryTypes) type.propertyFlags &= ~VK_MEMORY_PROPERTY_HOST_COHERENT_BIT;
+}
+
+VkResult allocate_incoherent(VkDevice handle, const VkMemoryAllocateInfo* info, const VkAllocationCallbacks* callbacks,
+                             VkDeviceMemory* made) {
+    Device& device = device_of(handle);
+    const VkResult result = BELOW(device, vkAllocateMemory)(handle, info, callbacks, made);
+    if (result == VK_SUCCESS) device.memories[*made] = {.size = info->allocationSize};
+    return result;
+}
+
+VkResult map_incoherent(VkDevice handle, VkDeviceMemory mapped, VkDeviceSize offset, VkDeviceSize /*size*/,
+                        VkMemoryMapFlags flags, void** address) {
+    Device& device = device_of(handle);
+    Memory& memory = device.memories.at(mapped);
+    const VkResult result = BELOW(device, vkMapMemory)(handle, mapped, 0, VK_WHOLE_SIZE, flags, address);
+    memory.mapped = static_cast<char*>(*address);
+    memory.cached.resize(memory.size);
+    *address = &memory.cached[offset];
+    ++millrace_layers.incoherent_maps;
+    return result;
+}
+
+template <bool Flushes>
+VkResult bring_in_step(VkDevice handle, uint32_t count, const VkMappedMemoryRange* ranges) {
+    for (const VkMappedMemoryRange& range : std::span(ranges, count)) {
+        Memory& memory = device_of(handle).memories.at(range.memory);
+        char* const device = memory.mapped + range.offset;
+        char* const host = &memory.cached[range.offset];
+        std::copy_n(Flushes ? host : device, std::min(range.size, memory.size - range.offset), Flushes ? device : host);
+    }
+    return VK_SUCCESS;
 }
 
 template <class Function>
@@ -101,6 +153,12 @@ PFN_vkVoidFunction find_in_device(VkDevice device, const char* name) {
     const std::string_view wanted = name;
     if (wanted == "vkGetDeviceProcAddr") return untyped(find_in_device);
     if (wanted == "vkDestroyDevice") return untyped(destroy_device);
+    if (device_of(device).incoherent) {
+        if (wanted == "vkAllocateMemory") return untyped(allocate_incoherent);
+        if (wanted == "vkMapMemory") return untyped(map_incoherent);
+        if (wanted == "vkFlushMappedMemoryRanges") return untyped(bring_in_step<true>);
+        if (wanted == "vkInvalidateMappedMemoryRanges") return untyped(bring_in_step<false>);
+    }
     OFFER(vkQueueSubmit, true);
     OFFER(vkQueueWaitIdle, true);
     OFFER(vkDeviceWaitIdle, true);
@@ -120,6 +178,7 @@ PFN_vkVoidFunction find_in_instance(VkInstance instance, const char* name) {
     if (wanted == "vkGetDeviceProcAddr") return untyped(find_in_device);
     if (wanted == "vkCreateInstance") return untyped(create_instance);
     if (wanted == "vkCreateDevice") return untyped(create_device);
+    if (wanted == "vkGetPhysicalDeviceMemoryProperties") return untyped(list_memory);
     return instance == VK_NULL_HANDLE ? nullptr : find_below(instance, name);
 }
 
