@@ -51,6 +51,8 @@ class Result:
 
 TWINS = "llama-8b llama-1b qwen3-0.6b qwen3-30b-a3b qwen35-9b granite-h-micro granite-h-tiny"
 CASES = {twin: Case(twin, twin) for twin in TWINS.split()} | {
+    # The card lowers its clock during this long load, and takes several prompts to raise it again.
+    "qwen3-30b-a3b": Case("qwen3-30b-a3b", "qwen3-30b-a3b", repeats=15, rounds=1),
     "qwen3-32b": Case("qwen3-32b", "qwen3-32b", repeats=3, rounds=1),
     "deep": Case("llama-8b at depth 8,192", "llama-8b", depth=8192),
     "deepest": Case("llama-8b at depth 65,536", "llama-8b", depth=65536, repeats=2, rounds=1),

@@ -80,7 +80,8 @@ def test_a_chat_of_1000_turns(millrace: Millrace, tmp_path: Path, shape: str) ->
             usage = answer["usage"]
             computed += usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"]
     print(usage, computed, costs)
-    assert computed < 1.2 * usage["prompt_tokens"], "the chat is read about once"
+    # A recurrent state goes back to the end of the last message when a reply comes back as other tokens.
+    assert computed < 2 * usage["prompt_tokens"], "no turn is read a third time"
     second_hundred, last_hundred = costs[2].seconds - costs[1].seconds, costs[10].seconds - costs[9].seconds
     assert last_hundred < 10 * second_hundred
     assert costs[10].megabytes < 10 * costs[1].megabytes
