@@ -95,7 +95,8 @@ class Server(Endpoint):
     log: Path
 
     def resident_megabytes(self) -> float:
-        return int(re.findall(r"VmRSS:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[0]) / 1024
+        """Without the pages of files, which the kernel maps and drops as it likes."""
+        return int(re.findall(r"RssAnon:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[0]) / 1024
 
 
 @contextmanager

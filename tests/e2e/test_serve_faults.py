@@ -161,9 +161,11 @@ def test_sigterm_finishes_the_running_replies(millrace: Millrace, model: Path) -
         assert server.process.wait(60) == 0
 
 
-def test_many_clients_each_get_their_own_reply(millrace: Millrace, model: Path) -> None:
+def test_many_clients_each_get_their_own_reply(millrace: Millrace, model: Path, tmp_path: Path) -> None:
     """MILLRACE_SOAK_SECONDS=300 makes it the long form."""
     seconds = float(os.environ.get("MILLRACE_SOAK_SECONDS", 4))
+    # Quantised weights round their activations, and where a step cuts a prompt can then move a logit by 0.03.
+    millrace("quantize", model, tmp_path / "f32.gguf", "F32")
     prompts = [f"{number} " * (1 + number % 50) for number in range(96)]
 
     def scores(server: Server, prompt: str, tokens: int, leaves: bool = False) -> list[dict[str, float]]:
@@ -204,7 +206,7 @@ def test_many_clients_each_get_their_own_reply(millrace: Millrace, model: Path) 
         wait_for(lambda: server.metric("sequences_running") == 0)
         return requests, server.resident_megabytes()
 
-    with serve(millrace, model, "-c", 2048) as server, ThreadPoolExecutor(64) as pool:
+    with serve(millrace, tmp_path / "f32.gguf", "-c", 2048) as server, ThreadPoolExecutor(64) as pool:
         alone = {prompt: scores(server, prompt, 24) for prompt in prompts}
         assert len({str(reply) for reply in alone.values()}) == len(prompts)
         # The first crowd meets each shape of step, whose plans are then kept.
