@@ -52,6 +52,7 @@ int serve(Flags& flags) {
     // A path would tell clients about this machine's folders.
     if (alias.empty()) alias = os::exists(model.given_name()) ? os::name_of(model.given_name()) : model.given_name();
     server::Api api(scheduler, chat_template ? &*chat_template : nullptr, alias);
+    scheduler.prepare_when_idle();
     const os::StopSignal signal;
     http.offer(api);
     notice("serving on ", http.url());

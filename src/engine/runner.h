@@ -58,6 +58,8 @@ public:
     std::unique_ptr<Flight> submit(const Batch& batch);
     /// Whether a batch of this shape has run before, so that `submit` will be quick.
     bool is_prepared(const Batch& batch) const { return programs_.contains(shape_of(batch, capacity())); }
+    /// Compiles and records it, and runs nothing.
+    void prepare(const Shape& shape) { executor_.prepare(program_for(shape)); }
 
 private:
     compiler::Program& program_for(const Shape& shape);

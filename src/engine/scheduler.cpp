@@ -1,5 +1,6 @@
 #include "engine/scheduler.h"
 
+#include <algorithm>
 #include <chrono>
 #include <future>
 #include <random>
@@ -63,9 +64,19 @@ public:
         return Reply(exchange);
     }
 
+    void prepare_when_idle() {
+        when_idle([this](Runner& runner) {
+            const auto is_gpu = [](const Device* device) { return device->info().kind <= DeviceKind::Integrated; };
+            if (!info.embeds && std::ranges::any_of(runner.workspace().layout().placement.devices(), is_gpu))
+                unprepared_.append_range(usual_shapes(runner.capacity()));
+        });
+        wake_.notify_all();
+    }
+
     void drain() {
         std::unique_lock lock(mutex_);
         draining_ = true;
+        unprepared_.clear();
         idle_.wait(lock, [this] { return is_idle(); });
     }
 
@@ -105,7 +116,8 @@ private:
         runner_ = std::make_unique<Runner>(file_, options);
     }
 
-    bool is_idle() const { return !working_ && incoming_.empty(); }
+    bool is_idle() const { return !working_ && incoming_.empty() && !can_prepare(); }
+    bool can_prepare() const { return runner_ && !unprepared_.empty(); }
 
     void forget_finished() {
         std::erase_if(unfinished_, [this](const std::shared_ptr<Exchange>& exchange) {
@@ -123,7 +135,10 @@ private:
                 continue;
             }
             try {
-                batcher_->step();
+                if (const std::optional<Shape> shape = take_unprepared())
+                    runner_->prepare(*shape);
+                else
+                    batcher_->step();
             } catch (const DeviceLost& error) {
                 recover(error);
             } catch (const std::exception&) {
@@ -132,6 +147,16 @@ private:
                 batcher_.emplace(*runner_, tokenizer(), queue_, counts_);
             }
         }
+    }
+
+    /// Nothing while there are requests.
+    std::optional<Shape> take_unprepared() {
+        if (!queue_.empty() || batcher_->busy()) return std::nullopt;
+        const std::scoped_lock lock(mutex_);
+        if (unprepared_.empty()) return std::nullopt;
+        const Shape shape = unprepared_.front();
+        unprepared_.pop_front();
+        return shape;
     }
 
     /// False when it is time to stop.
@@ -143,7 +168,7 @@ private:
         working_ = !queue_.empty() || (batcher_ && batcher_->busy()) || counts_.health == Health::Recovering;
         if (!working_) {
             idle_.notify_all();
-            const auto has_news = [this] { return stopping_ || !incoming_.empty(); };
+            const auto has_news = [this] { return stopping_ || !incoming_.empty() || can_prepare(); };
             if (runner_)
                 wake_.wait(lock, has_news);
             else
@@ -202,6 +227,7 @@ private:
     std::condition_variable idle_;
     std::vector<Waiting> incoming_;
     std::vector<std::shared_ptr<Exchange>> unfinished_;
+    std::deque<Shape> unprepared_;
     Metrics published_;
     uint64_t requests_ = 0;
     uint64_t refused_ = 0;
@@ -219,6 +245,7 @@ Scheduler::~Scheduler() = default;
 
 const ModelInfo& Scheduler::info() const { return worker_->info; }
 const Tokenizer& Scheduler::tokenizer() const { return worker_->tokenizer(); }
+void Scheduler::prepare_when_idle() { worker_->prepare_when_idle(); }
 void Scheduler::drain() { worker_->drain(); }
 Metrics Scheduler::metrics() const { return worker_->metrics(); }
 void Scheduler::when_idle(const std::function<void(Runner&)>& use) { worker_->when_idle(use); }

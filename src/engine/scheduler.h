@@ -102,6 +102,10 @@ public:
     Reply generate(Request request);
     Reply embed(std::vector<std::vector<Token>> texts);
 
+    /// From now on, idle time goes to compiling the usual steps for a GPU, since a step that is compiled when it is
+    /// needed holds up every reply.
+    void prepare_when_idle();
+
     /// Refuses new requests from now on, and returns once the others are done.
     void drain();
     Metrics metrics() const;

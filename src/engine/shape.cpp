@@ -97,6 +97,25 @@ std::vector<Shape> largest_shapes(const Capacity& capacity) {
     return shapes;
 }
 
+std::vector<Shape> usual_shapes(const Capacity& capacity) {
+    std::vector<Shape> shapes;
+    const auto add = [&](int rows, int runs, int depth) {
+        const Shape shape = shape_for(capacity, rows, runs, runs, std::min(depth, capacity.sequence_limit));
+        if (!std::ranges::contains(shapes, shape)) shapes.push_back(shape);
+    };
+    for (int depth = 1; depth <= capacity.sequence_limit; depth = page_bucket(depth) * page_cells + 1) {
+        for (const int bucket : row_buckets) {
+            const int runs = std::min(bucket, capacity.sequences);
+            add(runs, runs, depth);
+            // Only attention depends on the depth, and one size of prompt has its kernels.
+            const int rows = depth == 1 ? std::min(bucket, capacity.rows) : capacity.rows;
+            add(rows, 1, depth);
+            if (depth == 1) add(rows, std::clamp(rows - 1, 1, capacity.sequences), depth);
+        }
+    }
+    return shapes;
+}
+
 ParameterLayout::ParameterLayout(const Shape& shape, const Capacity& capacity) {
     const auto add = [this](int rows, size_t row_bytes) {
         const Table table{words, rows, static_cast<int>(row_bytes / sizeof(int32_t))};

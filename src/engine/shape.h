@@ -32,6 +32,9 @@ Shape shape_of(const Batch& batch, const Capacity& capacity);
 /// The shapes that need the most memory.
 std::vector<Shape> largest_shapes(const Capacity& capacity);
 
+/// Shapes that between them have nearly all the kernels of a server, the likeliest first.
+std::vector<Shape> usual_shapes(const Capacity& capacity);
+
 /// Where each of a step's parameters is in the one array of words that holds them all.
 struct ParameterLayout {
     struct Table {

@@ -373,5 +373,29 @@ TEST(StopFilter, GivesTheSameTextHoweverItIsCut) {
     }
 }
 
+TEST(Idling, PreparesTheKernelsOfLaterSteps) {
+    if (!have_backend("vulkan")) return;
+    Rig rig{.faults = {{"vulkan", {.kind = DeviceKind::Discrete}}}};
+    const Gguf file = TinyModel{}.build();
+    engine::Scheduler scheduler(file, rig.with({.context = 256, .sequences = 2, .batch = 8}));
+    scheduler.prepare_when_idle();
+    const std::vector<Token> prompt = random_tokens(11, 1);
+    Oracle(file, tolerance_on("vulkan")).expect_right(prompt, answer_of(scheduler, request_for(prompt, 3)));
+
+    const auto kernels = [&] {
+        uint64_t count = 0;
+        scheduler.when_idle([&](engine::Runner& runner) { count = runner.executor().counters().kernels; });
+        return count;
+    };
+    const uint64_t prepared = kernels();
+    for (const int length : {1, 2, 3, 7, 21}) {
+        answers_of(
+            scheduler.generate({.prompts = {random_tokens(length, length)}, .max_tokens = 4, .ignore_end = true}));
+    }
+    answers_of(scheduler.generate(
+        {.prompts = {random_tokens(3, 8), random_tokens(4, 9)}, .max_tokens = 4, .ignore_end = true}));
+    EXPECT_EQ(kernels(), prepared);
+}
+
 }  // namespace
 }  // namespace millrace::test
