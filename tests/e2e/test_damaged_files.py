@@ -66,7 +66,9 @@ def test_the_cause_is_named_in_two_seconds_and_200_mb(
 ) -> None:
     (tmp_path / "file").write_bytes(DAMAGE[cause](sound.read_bytes()))
     limited = [] if SANITIZED else ["sh", "-c", 'ulimit -t 2 && ulimit -d 200000 && exec "$@"', "sh"]
-    done = subprocess.run([*limited, str(millrace.path), "run", "file", *RUN], cwd=tmp_path, capture_output=True, text=True)
+    done = subprocess.run(
+        [*limited, str(millrace.path), "run", "file", *RUN], cwd=tmp_path, capture_output=True, text=True
+    )
     assert (done.returncode, done.stdout) == (1, "")
     (line,) = done.stderr.splitlines()
     assert line.startswith("millrace: error: ")
