@@ -130,10 +130,12 @@ constexpr int full = VK_ERROR_OUT_OF_DEVICE_MEMORY;
 constexpr auto failures = std::to_array<Failure>({
     {"vulkan", "LostInSubmit", "vkQueueSubmit", lost},
     {"vulkan", "FullInSubmit", "vkQueueSubmit", full},
+    {"vulkan", "LostUnseen", "vkQueueSubmit", lost, true},
     {"vulkan", "LostInWait", "vkWaitForFences", lost},
     {"vulkan", "LostInPoll", "vkGetFenceStatus", lost, false, true},
     {"kompute", "LostInSubmit", "vkQueueSubmit", lost},
     {"kompute", "FullInSubmit", "vkQueueSubmit", full},
+    {"kompute", "LostUnseen", "vkQueueSubmit", lost, true},
     {"kompute", "LostInWait", "vkWaitForFences", lost},
     {"kompute", "LostInPoll", "vkGetFenceStatus", lost, false, true},
     {"webgpu", "LostInSubmit", "vkQueueSubmit", lost},

@@ -13,7 +13,7 @@ struct Faults {
     /// The name of a function of Vulkan or OpenCL, which then answers `status`.
     std::string call;
     int status = 0;
-    /// OpenCL: the call succeeds and does nothing, and it is its event that shows `status`.
+    /// The call succeeds and does nothing. In OpenCL its event shows `status`; a submission in Vulkan shows nothing.
     bool late = false;
     /// OpenCL: numbers that devices and kernels give in place of their own, by the name of the query.
     std::map<uint32_t, uint64_t> answers;

@@ -140,6 +140,13 @@ VkResult bring_in_step(VkDevice handle, uint32_t count, const VkMappedMemoryRang
     return VK_SUCCESS;
 }
 
+VkResult submit(VkQueue queue, uint32_t count, const VkSubmitInfo* submissions, VkFence fence) {
+    const millrace::test::Faults& faults = millrace_layers.faults;
+    if (faults.call != "vkQueueSubmit" || !faults.late)
+        return pass<PFN_vkQueueSubmit>("vkQueueSubmit", true, queue, count, submissions, fence);
+    return BELOW(device_of(queue), vkQueueSubmit)(queue, 0, nullptr, fence);
+}
+
 template <class Function>
 PFN_vkVoidFunction untyped(Function function) {
     return reinterpret_cast<PFN_vkVoidFunction>(function);
@@ -159,7 +166,7 @@ PFN_vkVoidFunction find_in_device(VkDevice device, const char* name) {
         if (wanted == "vkFlushMappedMemoryRanges") return untyped(bring_in_step<true>);
         if (wanted == "vkInvalidateMappedMemoryRanges") return untyped(bring_in_step<false>);
     }
-    OFFER(vkQueueSubmit, true);
+    if (wanted == "vkQueueSubmit") return untyped(submit);
     OFFER(vkQueueWaitIdle, true);
     OFFER(vkDeviceWaitIdle, true);
     OFFER(vkWaitForFences, true);

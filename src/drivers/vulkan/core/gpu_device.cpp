@@ -1,6 +1,7 @@
 #include "drivers/vulkan/core/gpu_device.h"
 
 #include <algorithm>
+#include <array>
 
 #include "base/error.h"
 #include "base/numbers.h"
@@ -25,10 +26,30 @@ struct Transfer {
     }
 };
 
-struct Read {
-    size_t offset;  ///< in the staging buffer
-    size_t size;
-    void* target;
+/// A wait may succeed on a device that was lost, with the work undone. So the place of a read is marked first, with a
+/// NaN that no arithmetic gives, and the device must have overwritten that.
+class Read {
+public:
+    Read(VulkanBuffer& staging, size_t offset, size_t size, void* target)
+        : offset_(offset), size_(size), target_(target) {
+        staging.put(offset, mark.data(), marked_bytes());
+    }
+
+    void deliver(const VulkanBuffer& staging) const {
+        auto found = mark;
+        staging.get(offset_, found.data(), marked_bytes());
+        require(found != mark, "it did not finish its work");
+        staging.get(offset_, target_, size_);
+    }
+
+private:
+    static constexpr std::array<uint32_t, 4> mark = {0xFFC5A3E7, 0x7FD91B4D, 0xFFE3702B, 0x7FCE6895};
+
+    size_t marked_bytes() const { return std::min(size_, sizeof mark); }
+
+    size_t offset_;
+    size_t size_;
+    void* target_;
 };
 
 }  // namespace
@@ -161,7 +182,7 @@ bool GpuDevice::read_by_kernel(const Range& source, void* target) {
             open.courier->carry(commands, *read_back_, source, open.staging->handle(), offset);
         });
     });
-    open.reads.push_back({offset, source.size, target});
+    open.reads.emplace_back(*open.staging, offset, source.size, target);
     open.transfers.push_back({source, {}});
     open.unordered = 0;
     return true;
@@ -173,7 +194,7 @@ void GpuDevice::read(const Range& source, void* target) {
     for (size_t done = 0; done < source.size; done += staging_bytes) {
         const Range part{source.buffer, source.offset + done, std::min(staging_bytes, source.size - done)};
         const VkBufferCopy region{part.offset, stage(part.size), part.size};
-        open_->reads.push_back({region.dstOffset, part.size, static_cast<std::byte*>(target) + done});
+        open_->reads.emplace_back(*open_->staging, region.dstOffset, part.size, static_cast<std::byte*>(target) + done);
         transfer(part, {}, [&](VkCommandBuffer commands) {
             vkCmdCopyBuffer(commands, handle_of(part), open_->staging->handle(), 1, &region);
         });
@@ -213,7 +234,7 @@ void GpuDevice::retire_oldest() {
     Batch& oldest = *in_flight_.front();
     guarded([&] {
         context_.wait(oldest.fence);
-        for (const Read& read : oldest.reads) oldest.staging->get(read.offset, read.target, read.size);
+        for (const Read& read : oldest.reads) read.deliver(*oldest.staging);
         oldest.submission->reset();
         if (oldest.courier) oldest.courier->reset();
     });
