@@ -20,7 +20,7 @@
 namespace millrace::test {
 namespace {
 
-Faults& faults() { return millrace_layers.faults; }
+LayerFaults& faults() { return millrace_layers.faults; }
 
 std::string layer_folder() { return own_folder() + "/../lib/tests"; }
 
@@ -245,10 +245,10 @@ TEST_F(OpenClFaults, AKernelPastItsOwnLimitsIsRefusedAndHarmsNothing) {
 }
 
 TEST_F(OpenClFaults, ADeviceThatCannotRunTheKernelsIsNotListed) {
-    for (const Faults& fault : {Faults{.answers = {{CL_DEVICE_TYPE, CL_DEVICE_TYPE_CUSTOM}}},
-                                Faults{.answers = {{CL_DEVICE_LOCAL_MEM_SIZE, 1024}}},
-                                Faults{.answers = {{CL_DEVICE_SINGLE_FP_CONFIG, CL_FP_ROUND_TO_NEAREST}}},
-                                Faults{.call = "clGetDeviceInfo", .status = CL_OUT_OF_RESOURCES}}) {
+    for (const LayerFaults& fault : {LayerFaults{.answers = {{CL_DEVICE_TYPE, CL_DEVICE_TYPE_CUSTOM}}},
+                                     LayerFaults{.answers = {{CL_DEVICE_LOCAL_MEM_SIZE, 1024}}},
+                                     LayerFaults{.answers = {{CL_DEVICE_SINGLE_FP_CONFIG, CL_FP_ROUND_TO_NEAREST}}},
+                                     LayerFaults{.call = "clGetDeviceInfo", .status = CL_OUT_OF_RESOURCES}}) {
         faults() = fault;
         EXPECT_TRUE(load_module("opencl")->devices().empty());
     }

@@ -9,7 +9,7 @@ namespace millrace::test {
 
 /// What the layers in this folder do to the calls that pass through them. The driver below is never harmed.
 /// A test changes it only while no call is under way.
-struct Faults {
+struct LayerFaults {
     /// The name of a function of Vulkan or OpenCL, which then answers `status`.
     std::string call;
     int status = 0;
@@ -23,7 +23,7 @@ struct Faults {
 };
 
 struct Layers {
-    Faults faults;
+    LayerFaults faults;
     std::atomic<int> vulkan_devices = 0;  ///< that are open
     std::atomic<int> incoherent_maps = 0;
     std::atomic<bool> in_opencl = false;

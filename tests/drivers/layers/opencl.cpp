@@ -17,7 +17,7 @@ cl_icd_dispatch own;
 /// For a function that takes its queue first and the address of its event last.
 template <class Function, class... Arguments>
 cl_int enqueue(std::string_view call, Function function, cl_command_queue queue, Arguments... arguments) {
-    const millrace::test::Faults& faults = millrace_layers.faults;
+    const millrace::test::LayerFaults& faults = millrace_layers.faults;
     if (faults.call != call) return function(queue, arguments...);
     if (!faults.late) return faults.status;
     cl_event* event = std::get<sizeof...(arguments) - 1>(std::tuple(arguments...));

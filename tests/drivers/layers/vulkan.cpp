@@ -41,7 +41,7 @@ Device& device_of(void* handle) {
 
 /// Vulkan counts the work of a lost device as finished, so here it has to be.
 VkResult fault(Device& device, std::string_view call) {
-    const millrace::test::Faults& faults = millrace_layers.faults;
+    const millrace::test::LayerFaults& faults = millrace_layers.faults;
     if (faults.call != call) return VK_SUCCESS;
     if (faults.status == VK_ERROR_DEVICE_LOST) {
         BELOW(device, vkDeviceWaitIdle)(device.handle);
@@ -141,7 +141,7 @@ VkResult bring_in_step(VkDevice handle, uint32_t count, const VkMappedMemoryRang
 }
 
 VkResult submit(VkQueue queue, uint32_t count, const VkSubmitInfo* submissions, VkFence fence) {
-    const millrace::test::Faults& faults = millrace_layers.faults;
+    const millrace::test::LayerFaults& faults = millrace_layers.faults;
     if (faults.call != "vkQueueSubmit" || !faults.late)
         return pass<PFN_vkQueueSubmit>("vkQueueSubmit", true, queue, count, submissions, fence);
     return BELOW(device_of(queue), vkQueueSubmit)(queue, 0, nullptr, fence);
