@@ -12,13 +12,14 @@ configure_with_clang() {
 }
 
 sanitize() {
-    local kind=${1:-address}
+    local kind=${1:-address} flags
     case $kind in
-    address) configure_with_clang build-address "$address_flags" ;;
-    thread) configure_with_clang build-thread -fsanitize=thread ;;
+    address) flags=$address_flags ;;
+    thread) flags=-fsanitize=thread ;;
     *) die "the sanitizers are address and thread, not $kind" ;;
     esac
     prepare_pytest
+    configure_with_clang "build-$kind" "$flags" "-DMILLRACE_GGML_PREFIX=$toolchain/peer"
     local folder=$root/build-$kind status=0
     if [[ ${2:-} == pytest ]]; then compile "build-$kind"; else compile "build-$kind" all tests; fi
     # Reports go to files, so that one from a server, or from a command that is meant to fail, is not missed.
