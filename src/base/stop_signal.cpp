@@ -4,6 +4,7 @@
 
 #include <cerrno>
 #include <csignal>
+#include <ctime>
 
 namespace millrace::os {
 namespace {
@@ -30,9 +31,14 @@ StopSignal::StopSignal() {
 
 StopSignal::~StopSignal() { handle_with(SIG_DFL); }
 
-void StopSignal::wait() const {
-    while (sem_wait(&arrived) != 0 && errno == EINTR) {
+bool StopSignal::wait(int seconds) const {
+    timespec deadline{};
+    clock_gettime(CLOCK_REALTIME, &deadline);
+    deadline.tv_sec += seconds;
+    while (sem_timedwait(&arrived, &deadline) != 0) {
+        if (errno != EINTR) return false;
     }
+    return true;
 }
 
 }  // namespace millrace::os

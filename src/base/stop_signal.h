@@ -10,8 +10,8 @@ public:
     StopSignal& operator=(const StopSignal&) = delete;
     ~StopSignal();
 
-    /// Returns once a signal has come.
-    void wait() const;
+    /// Whether a signal has come, after waiting up to `seconds` for one.
+    bool wait(int seconds) const;
 };
 
 }  // namespace millrace::os

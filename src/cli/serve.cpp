@@ -1,5 +1,6 @@
 #include <optional>
 
+#include "base/heap.h"
 #include "base/log.h"
 #include "base/os.h"
 #include "base/stop_signal.h"
@@ -57,7 +58,7 @@ int serve(Flags& flags) {
     http.offer(api);
     notice("serving on ", http.url());
 
-    signal.wait();
+    while (!signal.wait(1)) os::trim_heap();
     notice("finishing the running replies; a second signal ends them");
     scheduler.drain();
     http.stop();

@@ -204,6 +204,7 @@ def test_many_clients_each_get_their_own_reply(millrace: Millrace, model: Path, 
         until = time.monotonic() + duration
         requests = sum(pool.map(lambda seed: client(64 * number + seed, until, least), range(64)))
         wait_for(lambda: server.metric("sequences_running") == 0)
+        time.sleep(1.2)  # it trims its heap once a second
         return requests, server.resident_megabytes()
 
     with serve(millrace, tmp_path / "f32.gguf", "-c", 2048) as server, ThreadPoolExecutor(64) as pool:
