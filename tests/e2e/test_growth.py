@@ -66,8 +66,9 @@ def cost_so_far(server: Server) -> Cost:
     return Cost((int(user_ticks) + int(system_ticks)) / os.sysconf("SC_CLK_TCK"), server.resident_megabytes())
 
 
-@pytest.mark.parametrize("shape", ["small-llama", "small-granitehybrid"])
-def test_a_chat_of_1000_turns(millrace: Millrace, tmp_path: Path, shape: str) -> None:
+# A recurrent state goes back to the end of the last message when a reply comes back as other tokens.
+@pytest.mark.parametrize(("shape", "readings"), [("small-llama", 1.2), ("small-granitehybrid", 2)])
+def test_a_chat_of_1000_turns(millrace: Millrace, tmp_path: Path, shape: str, readings: float) -> None:
     """Each request carries the whole chat, and each token attends to it all, so a late turn may cost ten early ones."""
     messages, costs, computed = [], [], 0
     with serve(millrace, twin(tmp_path, shape), "-c", 65536, "-np", 1) as server:
@@ -80,8 +81,7 @@ def test_a_chat_of_1000_turns(millrace: Millrace, tmp_path: Path, shape: str) ->
             usage = answer["usage"]
             computed += usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"]
     print(usage, computed, costs)
-    # A recurrent state goes back to the end of the last message when a reply comes back as other tokens.
-    assert computed < 2 * usage["prompt_tokens"], "no turn is read a third time"
+    assert computed < readings * usage["prompt_tokens"]
     second_hundred, last_hundred = costs[2].seconds - costs[1].seconds, costs[10].seconds - costs[9].seconds
     assert last_hundred < 10 * second_hundred
     assert costs[10].megabytes < 10 * costs[1].megabytes
