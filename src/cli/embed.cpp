@@ -1,7 +1,9 @@
 #include <algorithm>
+#include <array>
+#include <charconv>
+#include <limits>
 #include <map>
 
-#include "base/printed.h"
 #include "cli/command.h"
 #include "cli/input.h"
 #include "cli/model_flags.h"
@@ -34,8 +36,14 @@ Texts encode(const std::vector<std::string_view>& lines, const engine::Scheduler
 }
 
 std::string to_json(const std::vector<float>& embedding) {
+    constexpr int digits = std::numeric_limits<float>::max_digits10;
+    std::array<char, 32> text{};
     std::string line;
-    for (const float value : embedding) line += printed("%c%.9g", line.empty() ? '[' : ',', value);
+    for (const float value : embedding) {
+        line += line.empty() ? '[' : ',';
+        line.append(text.data(),
+                    std::to_chars(text.begin(), text.end(), value, std::chars_format::general, digits).ptr);
+    }
     return line + "]\n";
 }
 
