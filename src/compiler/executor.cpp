@@ -225,6 +225,11 @@ void Executor::prepare(Program& program) { state_->prepare(*state_->find(program
 void Executor::run(Program& program) { state_->run(*state_->find(program.graph(), program.plan_)); }
 void Executor::run(const graph::Graph& graph) { state_->run(*state_->find(graph)); }
 
+void Executor::forget(const Program& program) {
+    const std::shared_ptr<CachedPlan> cached = program.plan_.lock();
+    state_->counters.evictions += std::erase_if(state_->plans, [&](const auto& kept) { return kept.second == cached; });
+}
+
 void Executor::forget_plans() { state_->plans.clear(); }
 
 const Counters& Executor::counters() const { return state_->counters; }

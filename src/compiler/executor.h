@@ -83,6 +83,8 @@ public:
     void run(Program& program);
     void run(const graph::Graph& graph);
 
+    /// Lets go of its plan, if it has one. Work that is queued goes on.
+    void forget(const Program& program);
     /// Lets go of every plan, and so of their residents. Kernels stay compiled.
     void forget_plans();
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <ranges>
 
 #include "base/error.h"
 #include "base/log.h"
@@ -74,15 +75,28 @@ Runner::Runner(const Gguf& file, const Options& options)
 }
 
 compiler::Program& Runner::program_for(const Shape& shape) {
-    constexpr size_t most_programs = 64;
     auto found = programs_.find(shape);
     if (found == programs_.end()) {
-        if (programs_.size() >= most_programs)
-            programs_.erase(std::ranges::min_element(programs_, {}, [](auto& entry) { return entry.second.last_use; }));
+        make_room_for(shape);
         found = programs_.emplace(shape, KeptProgram{workspace_->build(shape)}).first;
     }
     found->second.last_use = ++steps_;
     return found->second.program;
+}
+
+void Runner::make_room_for(const Shape& shape) {
+    constexpr int most_programs = 64;
+    constexpr int most_one_offs = 8;
+    const auto drop_oldest = [this](auto&& among) {
+        const auto oldest = std::ranges::min_element(among, {}, [](auto& entry) { return entry.second.last_use; });
+        executor_.forget(oldest->second.program);
+        programs_.erase(Shape(oldest->first));
+    };
+    auto one_offs = std::views::filter(programs_, [this](auto& entry) { return is_one_off(entry.first, capacity()); });
+    if (is_one_off(shape, capacity()) && std::ranges::distance(one_offs) >= most_one_offs)
+        drop_oldest(one_offs);
+    else if (std::ssize(programs_) >= most_programs)
+        drop_oldest(programs_);
 }
 
 std::unique_ptr<Flight> Runner::submit(const Batch& batch) {

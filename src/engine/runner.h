@@ -63,6 +63,7 @@ public:
 
 private:
     compiler::Program& program_for(const Shape& shape);
+    void make_room_for(const Shape& shape);
     void write_adjustments(const Batch& batch, const Shape& shape, const Flight& flight);
     void read_results(const Batch& batch, const Shape& shape, Flight& flight);
 

@@ -83,6 +83,11 @@ Shape shape_of(const Batch& batch, const Capacity& capacity) {
     return shape;
 }
 
+bool is_one_off(const Shape& shape, const Capacity& capacity) {
+    constexpr int short_prompt = 32;
+    return capacity.exact_rows && !shape.decoding && shape.rows > short_prompt;
+}
+
 std::vector<Shape> largest_shapes(const Capacity& capacity) {
     // Attention splits its context further, with more scratch space, the fewer rows it has.
     constexpr int few_rows = 32;

@@ -55,6 +55,32 @@ TEST(SlidingWindow, SeesOnlyItsTokensAndKeepsItsCacheBounded) {
     EXPECT_EQ(cache_for(8192), cache_for(65536));
 }
 
+TEST(PromptsOfManyLengths, LeaveFewPlansOnTheCpuAndSpareTheDecodingOne) {
+    const Gguf file = TinyModel{}.build();
+    Runner runner(file, on("cpu"));
+    Sequences sequences(runner.workspace());
+    const compiler::Counters& counters = runner.executor().counters();
+    const auto run = [&](int rows) {
+        const std::vector<Token> tokens = random_tokens(rows, rows);
+        Sequence& sequence = *sequences.start(tokens, 0);
+        const auto flight = runner.submit({sampled(sequences, sequence, tokens)});
+        flight->wait();
+        sequences.release(sequence);
+        return std::vector(flight->values(0).begin(), flight->values(0).end());
+    };
+    run(1);
+    const std::vector<float> first = run(40);
+    for (int rows = 41; rows < 140; rows++) run(rows);
+    EXPECT_EQ(counters.plans - counters.evictions, 1U + 8U);
+
+    const uint64_t planned = counters.plans;
+    run(1);
+    run(139);
+    EXPECT_EQ(counters.plans, planned);
+    EXPECT_EQ(run(40), first);
+    EXPECT_EQ(counters.plans, planned + 1);
+}
+
 TEST_P(OnEither, SequencesInABatchMatchEachAlone) {
     const Gguf file = TinyModel{}.build();
     Runner runner(file, on(GetParam(), {.sequences = 4, .batch = 8}));
