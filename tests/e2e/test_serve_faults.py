@@ -210,8 +210,9 @@ def test_many_clients_each_get_their_own_reply(millrace: Millrace, model: Path, 
     with serve(millrace, tmp_path / "f32.gguf", "-c", 2048) as server, ThreadPoolExecutor(64) as pool:
         alone = {prompt: scores(server, prompt, 24) for prompt in prompts}
         assert len({str(reply) for reply in alone.values()}) == len(prompts)
-        # The first crowd meets each shape of step, whose plans are then kept.
-        crowds = [crowd(0, 0, 1 if SANITIZED else 50), *(crowd(number, seconds / 5, 1) for number in range(1, 6))]
+        # Some shapes of step, whose plans are kept, come only as a crowd gathers or leaves, so the warm-up is several.
+        warm_up = [crowd(number, 0, 1 if SANITIZED else 10) for number in range(5)]
+        crowds = [warm_up[-1], *(crowd(number, seconds / 5, 1) for number in range(5, 10))]
         print("requests, and resident MiB after them:", crowds)
         assert server.metric("requests_failed_total") == server.metric("cache_cells_used") == 0
         assert SANITIZED or crowds[-1][1] < crowds[0][1] + 1
