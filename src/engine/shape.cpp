@@ -85,7 +85,7 @@ Shape shape_of(const Batch& batch, const Capacity& capacity) {
 
 bool is_one_off(const Shape& shape, const Capacity& capacity) {
     constexpr int short_prompt = 32;
-    return capacity.exact_rows && !shape.decoding && shape.rows > short_prompt;
+    return capacity.exact_rows && !shape.decoding && (shape.runs > 1 || shape.rows > short_prompt);
 }
 
 std::vector<Shape> largest_shapes(const Capacity& capacity) {

@@ -29,7 +29,7 @@ int row_bucket_within(int64_t rows);
 
 Shape shape_of(const Batch& batch, const Capacity& capacity);
 
-/// Whether the shape is unlikely to come again, and costs little to plan beside running it: a prompt's, on the CPU.
+/// Whether the shape is unlikely to come again: on the CPU, that of a step with a prompt, unless it is short and alone.
 bool is_one_off(const Shape& shape, const Capacity& capacity);
 
 /// The shapes that need the most memory.

@@ -81,6 +81,15 @@ TEST(PromptsOfManyLengths, LeaveFewPlansOnTheCpuAndSpareTheDecodingOne) {
     EXPECT_EQ(counters.plans, planned + 1);
 }
 
+TEST(AShape, IsAOneOffOnlyOnTheCpuWithALongPromptOrOneAmongOthers) {
+    const engine::Capacity cpu{.exact_rows = true};
+    EXPECT_TRUE(is_one_off({.rows = 33, .decoding = false}, cpu));
+    EXPECT_TRUE(is_one_off({.rows = 3, .runs = 2, .decoding = false}, cpu));
+    EXPECT_FALSE(is_one_off({.rows = 32, .decoding = false}, cpu));
+    EXPECT_FALSE(is_one_off({.rows = 40, .runs = 40}, cpu));
+    EXPECT_FALSE(is_one_off({.rows = 64, .decoding = false}, engine::Capacity{}));
+}
+
 TEST_P(OnEither, SequencesInABatchMatchEachAlone) {
     const Gguf file = TinyModel{}.build();
     Runner runner(file, on(GetParam(), {.sequences = 4, .batch = 8}));
