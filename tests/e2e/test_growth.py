@@ -5,7 +5,7 @@ import os
 import random
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
@@ -61,27 +61,43 @@ def test_10000_texts_to_embed(millrace: Millrace, minilm: str, tmp_path: Path) -
     assert large.megabytes < usual.megabytes + 10
 
 
-def cost_so_far(server: Server) -> Cost:
-    user_ticks, system_ticks = Path(f"/proc/{server.process.pid}/stat").read_text().split()[13:15]
-    return Cost((int(user_ticks) + int(system_ticks)) / os.sysconf("SC_CLK_TCK"), server.resident_megabytes())
+@dataclass
+class Chat:
+    server: Server
+    messages: list[dict[str, str]] = field(default_factory=list)
+    length: int = 0
+    computed: int = 0
+
+    def go_on(self, turns: int) -> None:
+        for _ in range(turns):
+            self.messages += user(str(len(self.messages) // 2))
+            body = {"messages": self.messages, "max_tokens": 2, "temperature": 0, "ignore_eos": True}
+            answer = self.server.ok(CHAT, body)
+            self.messages.append(answer["choices"][0]["message"])
+            self.length = answer["usage"]["prompt_tokens"]
+            self.computed += self.length - answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    def cost(self) -> Cost:
+        ticks = Path(f"/proc/{self.server.process.pid}/stat").read_text().split()[13:15]
+        return Cost(sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK"), self.server.resident_megabytes())
 
 
 # A recurrent state goes back to the end of the last message when a reply comes back as other tokens.
 @pytest.mark.parametrize(("shape", "readings"), [("small-llama", 1.2), ("small-granitehybrid", 2)])
 def test_a_chat_of_1000_turns(millrace: Millrace, tmp_path: Path, shape: str, readings: float) -> None:
     """Each request carries the whole chat, and each token attends to it all, so a late turn may cost ten early ones."""
-    messages, costs, computed = [], [], 0
-    with serve(millrace, twin(tmp_path, shape), "-c", 65536, "-np", 1) as server:
-        for turn in range(1001):
-            if turn % 100 == 0:
-                costs.append(cost_so_far(server))
-            messages += user(str(turn))
-            answer = server.ok(CHAT, {"messages": messages, "max_tokens": 2, "temperature": 0, "ignore_eos": True})
-            messages.append(answer["choices"][0]["message"])
-            usage = answer["usage"]
-            computed += usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"]
-    print(usage, computed, costs)
-    assert computed < readings * usage["prompt_tokens"]
-    second_hundred, last_hundred = costs[2].seconds - costs[1].seconds, costs[10].seconds - costs[9].seconds
-    assert last_hundred < 10 * second_hundred
-    assert costs[10].megabytes < 10 * costs[1].megabytes
+    command = (millrace, twin(tmp_path, shape), "-c", 65536, "-np", 1)
+    with serve(*command) as first, serve(*command) as second:
+        early, late = Chat(first), Chat(second)
+        early.go_on(100)
+        late.go_on(900)
+        at_100, at_900 = early.cost(), late.cost()
+        # By turns, since the machine's speed drifts.
+        for _ in range(100):
+            early.go_on(1)
+            late.go_on(1)
+        at_200, at_1000 = early.cost(), late.cost()
+    print(late.length, late.computed, at_100, at_200, at_900, at_1000)
+    assert late.computed < readings * late.length
+    assert at_1000.seconds - at_900.seconds < 10 * (at_200.seconds - at_100.seconds)
+    assert at_1000.megabytes < 10 * at_100.megabytes
