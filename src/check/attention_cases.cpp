@@ -166,6 +166,14 @@ void add_single_operators(Cases& cases) {
         f.keep(graph::Attention{3, 3, 48, 32, 0.4F}, {f.input(batch.rows, 144), batch.cache(3, 48, 0, true),
                                                       batch.cache(3, 32, 0, true), batch.row_info, batch.pages});
     });
+    // Halves hold these queries exactly, so only the softmax can err.
+    cases.emplace_back("attention whose largest score grows by tens", tolerance::attention, [](Fixture& f) {
+        const Batch batch(f, {{{700, 20}}, 0, 16});
+        std::vector<float> queries = f.uniform(20 * 128, -12, 12);
+        for (float& value : queries) value = std::round(value);
+        f.keep(graph::Attention{2, 1, 64, 64, 1}, {f.resident(Type::F32, 20, 128, queries), batch.cache(1, 64, 0, true),
+                                                   batch.cache(1, 64, 0, true), batch.row_info, batch.pages});
+    });
     cases.emplace_back("attention with queries near 70,000", tolerance::attention, [](Fixture& f) {
         const Batch batch(f, {{{5, 40}}});
         f.keep(graph::Attention{2, 1, 64, 64, 5e-6F}, {f.input(40, 128, -70000, 70000), batch.cache(1, 64, 0, true),

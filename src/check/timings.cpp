@@ -38,6 +38,13 @@ struct Timed {
 
 double size_of(Type type, double elements) { return elements * info(type).bytes / info(type).block; }
 
+/// An input and an output in one tensor, so that no early launch of a repeat runs beside the repeats before it.
+std::array<Tensor, 2> in_and_out(Fixture& f, int input_rows, int input_columns, int output_rows, int output_columns) {
+    const Tensor both = f.input(input_rows + output_rows, round_up(std::max(input_columns, output_columns), 4));
+    return {both.slice_rows(0, input_rows).slice_columns(0, input_columns),
+            both.slice_rows(input_rows, output_rows).slice_columns(0, output_columns)};
+}
+
 /// Each row takes different experts at random.
 Tensor random_experts(Fixture& f, const gpu::MatmulProblem& problem) {
     std::vector<int32_t> all(problem.experts);
@@ -57,7 +64,8 @@ Timed timed(const gpu::MatmulProblem& p) {
     return {gpu::describe(p),
             size_of(p.type, weights * std::min(p.experts, p.m * p.used)) + 4.0 * p.m * (p.k + p.n * p.used),
             2 * weights * p.m * p.used, [=](Fixture& f) {
-                return [=, &f, x = f.input(p.m, p.k), y = f.output(p.m * p.used, p.n)] {
+                const auto [x, y] = in_and_out(f, p.m, p.k, p.m * p.used, p.n);
+                return [=, &f] {
                     const Tensor input = p.streams > 1 ? rms_norm(x, f.input(1, p.k), 1e-5F) : x;
                     const Tensor ids = p.experts > 1 ? random_experts(f, p) : Tensor{};
                     const auto weight = [&] { return f.weight(p.type, p.n, p.k, p.experts); };
@@ -88,8 +96,8 @@ Timed timed(const gpu::AttentionProblem& p) {
             2 * seen * p.rows * op.heads * sizes, [=](Fixture& f) {
                 const int pages = static_cast<int>(std::bit_ceil<unsigned>(divide_up(depth, graph::page_size)));
                 const Batch batch(f, {std::vector<Stretch>(sequences, {depth - each, each}), p.rows % each, pages});
-                return [=, &f, q = f.input(p.rows, op.heads * op.key_head),
-                        y = f.output(p.rows, op.heads * op.value_head)] {
+                const auto [q, y] = in_and_out(f, p.rows, op.heads * op.key_head, p.rows, op.heads * op.value_head);
+                return [=, &f] {
                     const auto cache = [&](const quant::CacheLayout& layout) {
                         return batch.cache(layout.heads, layout.head, op.window, true, layout.type);
                     };

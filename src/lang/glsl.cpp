@@ -67,6 +67,7 @@ public:
 
                 return capabilities_.dot ? "(dotPacked4x8EXT(int($0), int($1)) + $2)" : "(dot4($0, $1) + $2)";
             case Op::ShuffleXor: return "subgroupShuffleXor($0, $1)";
+            case Op::AnyLane: return "subgroupAny($0)";
             case Op::MatrixLength: return "uint($0.length())";
             case Op::MatrixMultiplyAdd: return "coopMatMulAdd($0, $1, $2)";
             case Op::LoadMatrixRows: return "coopMatLoad($r, $m, $0, $1, gl_CooperativeMatrixLayoutRowMajor)";
@@ -122,6 +123,7 @@ private:
         enable("EXT_control_flow_attributes");
         const bool matrices = outline.uses_matrices();
         if (outline.uses_subgroups()) enable("KHR_shader_subgroup_shuffle");
+        if (outline.ops.contains(Op::AnyLane)) enable("KHR_shader_subgroup_vote");
         if (outline.ops.contains(Op::Dot4) && capabilities_.dot) enable("EXT_integer_dot_product");
         if (matrices || outline.kinds.contains(Kind::Half2)) enable("EXT_shader_explicit_arithmetic_types_float16");
         if (!matrices) return text;

@@ -113,6 +113,9 @@ public:
     ///   sums  word i is row g + 8 (i / 2), column 2t + i % 2.
     UVec4 multiply_fragments(UVec4 a, U32 b0, U32 b1, UVec4 sums) const;
 
+    /// Whether it holds in any lane. Needs Capabilities::fragments, and the whole subgroup calls it.
+    Bool any_lane(Bool condition) const { return apply<Bool>(Op::AnyLane, condition); }
+
     // Every thread of the workgroup must reach the calls below.
 
     /// Orders accesses to workgroup arrays.

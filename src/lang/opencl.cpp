@@ -58,7 +58,11 @@ uint pack_halves(float low, float high) {
 )";
 
 // A pair of halves is held in a word.
-constexpr const char* ptx_pairs = R"(uint multiply_pairs(uint a, uint b) {
+constexpr const char* ptx_pairs = R"(uint add_pairs(uint a, uint b) {
+    __asm__("add.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+uint multiply_pairs(uint a, uint b) {
     __asm__("mul.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
     return a;
 }
@@ -75,6 +79,11 @@ constexpr const char* ptx_fragments = R"(uint4 multiply_fragments(uint4 a, uint 
                      : "+f"(x), "+f"(y), "+f"(z), "+f"(w)
                      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
     return as_uint4((float4)(x, y, z, w));
+}
+bool any_lane(uint holds) {
+    __asm__ volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; vote.sync.any.pred p, p, 0xffffffff; "
+                     "selp.u32 %0, 1, 0, p; }" : "+r"(holds));
+    return holds != 0;
 }
 )";
 
@@ -102,6 +111,7 @@ public:
             case Op::Abs: return "fabs($0)";
             // Where the hardware has no fused form, fma() is emulated at great cost; the compiler contracts this.
             case Op::Fma: return kind == Kind::Half2 ? "fma_pairs($0, $1, $2)" : "($0 * $1 + $2)";
+            case Op::Add: return kind == Kind::Half2 ? "add_pairs($0, $1)" : nullptr;
             case Op::Multiply: return kind == Kind::Half2 ? "multiply_pairs($0, $1)" : nullptr;
             case Op::Exp2: return ptx_ ? "native_exp2($0)" : nullptr;
             case Op::Exp: return ptx_ ? "native_exp($0)" : nullptr;
@@ -119,6 +129,7 @@ public:
             case Op::Dot4: return "dot4($0, $1, $2)";
             case Op::MakeVec4: return "((uint4)($0, $1, $2, $3))";
             case Op::ShuffleXor: return "shuffle_xor($0, $1)";
+            case Op::AnyLane: return "any_lane($0)";
             case Op::CounterAdd: return "atomic_add(&$m, $0)";
             case Op::Barrier: return "barrier(CLK_LOCAL_MEM_FENCE)";
             default: return nullptr;

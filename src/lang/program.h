@@ -22,7 +22,7 @@ enum class Op : uint8_t {
     Convert, FloatBits, BitsFloat, Reinterpret, LowHalf, HighHalf, PackHalves, Half2Bits, BitsHalf2,
     Dot4, MakeVec4, Component, MatrixLength, MatrixMultiplyAdd, FragmentMultiplyAdd,
     // Values that depend on when they are taken.
-    Read, Load, LoadVec4, LoadMatrixRows, LoadMatrixColumns, ShuffleXor, CounterRead,
+    Read, Load, LoadVec4, LoadMatrixRows, LoadMatrixColumns, ShuffleXor, AnyLane, CounterRead,
     // Statements. The first two also give a value.
     CounterAdd, Uniform, CounterSet, Declare, Assign, Store, StoreVec4, StoreMatrixRows, StoreMatrixColumns,
     If, Else, Loop, End, Barrier, SubgroupBarrier, Return,

@@ -14,7 +14,7 @@ using Bool = Value<Kind::Bool>;
 using U32 = Value<Kind::U32>;
 using I32 = Value<Kind::I32>;
 using F32 = Value<Kind::F32>;
-using Half2 = Value<Kind::Half2>;  ///< needs Capabilities::f16; it has only * and fma
+using Half2 = Value<Kind::Half2>;  ///< needs Capabilities::f16; it has only +, * and fma
 using UVec4 = Value<Kind::UVec4>;  ///< four words
 /// The operands and the sum of a cooperative-matrix matmul, in the shape that the capabilities name.
 using MatrixA = Value<Kind::MatrixA>;

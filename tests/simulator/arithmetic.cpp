@@ -127,8 +127,10 @@ void compute_halves(Op op, const Liberties& liberties, const Lanes& lanes) {
         };
         return half(0) | half(16);
     };
-    require(op == Op::Fma || op == Op::Multiply, "has an operation on halves that the simulator lacks");
+    constexpr uint32_t ones = 0x3c003c00;
     if (op == Op::Fma) return lanes.each<uint32_t>(multiply_add);
+    if (op == Op::Add) return lanes.each<uint32_t>([&](uint32_t a, uint32_t b) { return multiply_add(a, ones, b); });
+    require(op == Op::Multiply, "has an operation on halves that the simulator lacks");
     lanes.each<uint32_t>([&](uint32_t a, uint32_t b) { return multiply_add(a, b, 0); });
 }
 

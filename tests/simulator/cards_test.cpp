@@ -99,6 +99,25 @@ TEST(Fragments, TiledAttentionGivesWayWhereItsOperandsWouldSpill) {
     EXPECT_FALSE(is_tiled(2, 256));
 }
 
+TEST(Fragments, DeterministicMatmulsGiveARowTheSameBitsAmongAnyNumberOfRows) {
+    const Kind kind{"", 1024, 48 * kibibyte, 6, 32, std::nullopt, FragmentLayout{}};
+    const auto card = kind.open(kind.capabilities());
+    for (const auto& [type, outputs, inputs] : {std::tuple{Type::Q4_K, 70, 2816}, {Type::Q8_0, 900, 864}}) {
+        const auto first_row = [&](int rows) {
+            check::Fixture f(*card);
+            const graph::Tensor weight = f.weight(type, outputs, inputs);
+            const graph::Tensor y = f.keep(graph::Matmul{}, {weight, f.input(rows, inputs)});
+            f.load();
+            compiler::Executor({.deterministic = true}).run(f.graph);
+            std::vector<std::byte> bytes = f.read(y);
+            bytes.resize(4 * outputs);
+            return bytes;
+        };
+        const std::vector<std::byte> alone = first_row(1);
+        for (const int rows : {12, 30, 50, 130}) EXPECT_TRUE(first_row(rows) == alone) << rows << " rows";
+    }
+}
+
 check::Case random_case(check::Fixture& dice) {
     const auto one_of = [&](std::initializer_list<int> values) { return values.begin()[dice.below(values.size())]; };
     const int rows = one_of({1, 1, 2, 4, 8, 12, 16, 24, 32, 64});

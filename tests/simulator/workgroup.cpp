@@ -142,6 +142,12 @@ private:
                 for (const uint32_t subgroup : whole_subgroups(active)) multiply_fragments(number, subgroup * lanes_);
                 return;
             case Op::ShuffleXor: return shuffle(number, active);
+            case Op::AnyLane:
+                for (const uint32_t subgroup : whole_subgroups(active)) {
+                    const auto votes = operand(number, 0).subspan(subgroup * lanes_, lanes_);
+                    std::ranges::fill(values(number).subspan(subgroup * lanes_, lanes_), std::ranges::max(votes));
+                }
+                return;
             case Op::Uniform:
                 require(active.size() == threads_ && is_uniform(operand(number, 0)),
                         "takes a value for uniform that is not");

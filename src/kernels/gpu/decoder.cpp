@@ -1,5 +1,7 @@
 #include "kernels/gpu/decoder.h"
 
+#include "base/half.h"
+
 namespace millrace::gpu {
 namespace {
 
@@ -24,7 +26,7 @@ lang::Half2 twice(F32 value) { return as_half2(pack_halves(value, value)); }
 
 /// Bytes 0 and 2, or 1 and 3, of a word of signed bytes, as exact halves; see Decoder::code_pair.
 lang::Half2 byte_pair(const Kernel& k, U32 word, int pair) {
-    return fma(as_half2((word >> 8 * pair & 0x00ff00ffU) ^ k.opaque(0x64806480U)), twice(1.0F), twice(-1152.0F));
+    return as_half2((word >> 8 * pair & 0x00ff00ffU) ^ k.opaque(0x64806480U)) + twice(-1152.0F);
 }
 
 /// Of the low seven bits. It takes no detour through a subnormal number, which some devices flush.
@@ -101,8 +103,9 @@ U32 Decoder::source_word(const Plane& plane, std::span<const U32> fetched, int i
     return words_in(plane, fetched)[index * bits + word / (8 / bits)];
 }
 
-/// Bytes 0 and 2, or 1 and 3, of a word of codes, as exact halves. Bits put under the exponent 0x64 add to 1024, and
-/// they need not be the lowest, so most codes get there without a shift. Turning its top bit makes a code unsigned.
+/// Bytes 0 and 2, or 1 and 3, of a word of codes, as exact halves. A code in the lowest bits of the half 1024 adds to
+/// it, and so does one in higher bits of a smaller power of two, so most need no shift. Turning its top bit makes a
+/// code unsigned.
 lang::Half2 Decoder::code_pair(std::span<const U32> fetched, int index, int pair) const {
     constexpr uint32_t both = 0x00010001U;
     const int word = pair / 2;
@@ -112,7 +115,9 @@ lang::Half2 Decoder::code_pair(std::span<const U32> fetched, int index, int pair
     const int place = word % (8 / low_bits) * low_bits;
     const U32 low =
         (table_ ? code_word(fetched, index, word) : source_word(layout_.low, fetched, index, word)) >> 8 * (pair % 2);
-    const U32 marked = (low & (((1U << low_bits) - 1) << place) * both) ^ k_.opaque((0x6400U | zero << place) * both);
+    const auto power = static_cast<float>(1024 >> place);
+    const U32 marked =
+        (low & (((1U << low_bits) - 1) << place) * both) ^ k_.opaque((to_f16(power) | zero << place) * both);
     const auto high = [&] {
         const int from = word % (8 / high_bits) * high_bits + 8 * (pair % 2);
         const int to = place + low_bits;
@@ -120,8 +125,7 @@ lang::Half2 Decoder::code_pair(std::span<const U32> fetched, int index, int pair
         return (from > to ? source >> (from - to) : source << (to - from)) & (((1U << high_bits) - 1) << to) * both;
     };
     const U32 bits = high_bits > 0 ? marked ^ high() : marked;
-    const float unit = 1.0F / static_cast<float>(1 << place);
-    return fma(as_half2(bits), twice(unit), twice(-1024 * unit - static_cast<float>(zero)));
+    return as_half2(bits) + twice(-power - static_cast<float>(zero));
 }
 
 U32 Decoder::code_word(std::span<const U32> fetched, int index, int word) const {
@@ -246,6 +250,17 @@ std::vector<F32> Decoder::floats(std::span<const U32> fetched, U32 batch, int in
     return values;
 }
 
+/// Of the types with a plane of mins: the scale and the negated min, which are found at once as a pair of halves.
+std::array<lang::Half2, 2> Decoder::scale_and_min(std::span<const U32> fetched, U32 batch, int index) const {
+    constexpr uint32_t plus_and_minus_1024 = 0xe4006400U;
+    const U32 scales = field(layout_.scales, fetched, batch, index) & 255;
+    const U32 mins = field(layout_.mins, fetched, batch, index) << 16;
+    const U32 raised = ((scales * 0x4001 & 0x30003fU) | k_.opaque(plus_and_minus_1024)) | (mins & 0xf0000U);
+    const lang::Half2 codes = as_half2(raised) + lang::as_half2(std::rotl(plus_and_minus_1024, 16));
+    const U32 both = bits_of(codes * as_half2(field(layout_.factors, fetched, batch, index)));
+    return {twice(low_half(both)), twice(high_half(both))};
+}
+
 std::vector<U32> Decoder::halves(std::span<const U32> fetched, U32 batch, int index) const {
     std::vector<U32> words;
     if (layout_.type == Type::F16) {
@@ -260,8 +275,10 @@ std::vector<U32> Decoder::halves(std::span<const U32> fetched, U32 batch, int in
     const Group decoded = group(fetched, batch, index);
     const size_t spans = decoded.scales.size();
     for (size_t span = 0; span < spans; ++span) {
-        const lang::Half2 scale = twice(decoded.scales[span] * constant_multiplier(layout_.type));
-        const lang::Half2 min = twice(decoded.mins.empty() ? F32(0.0F) : -decoded.mins[span]);
+        const auto [scale, min] = layout_.mins.bits > 0 && !k_.capabilities().flushes_halves
+                                      ? scale_and_min(fetched, batch, index)
+                                      : std::array{twice(decoded.scales[span] * constant_multiplier(layout_.type)),
+                                                   twice(decoded.mins.empty() ? F32(0.0F) : -decoded.mins[span])};
         for (size_t pair = 16 * span / spans; pair < 16 * (span + 1) / spans; ++pair) {
             const lang::Half2 code = layout_.scheme->grid != nullptr
                                          ? byte_pair(k_, decoded.codes[pair / 2], static_cast<int>(pair % 2))

@@ -60,6 +60,7 @@ private:
     U32 code_word(std::span<const U32> fetched, int index, int word) const;
     std::vector<U32> grid_words(std::span<const U32> fetched, U32 batch, int index) const;
     std::vector<F32> coded_scales(std::span<const U32> fetched, U32 batch, int index) const;
+    std::array<lang::Half2, 2> scale_and_min(std::span<const U32> fetched, U32 batch, int index) const;
     lang::Half2 code_pair(std::span<const U32> fetched, int index, int pair) const;
 
     Kernel& k_;

@@ -261,6 +261,10 @@ private:
             case Op::ShuffleXor:
                 return builder_.value(spv::OpGroupNonUniformShuffleXor, type(instruction.kind),
                                       {word(spv::ScopeSubgroup), value(0), value(1)});
+            case Op::AnyLane:
+                builder_.need(spv::CapabilityGroupNonUniformVote);
+                return builder_.value(spv::OpGroupNonUniformAny, type(Kind::Bool),
+                                      {word(spv::ScopeSubgroup), value(0)});
             case Op::CounterRead: return load(instruction, spv::OpLoad, {views(instruction).words});
             case Op::CounterAdd:
                 return math_.on_words(spv::OpAtomicIAdd, {views(instruction).words, word(spv::ScopeWorkgroup),

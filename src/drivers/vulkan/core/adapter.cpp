@@ -74,6 +74,7 @@ void query(Adapter& adapter) {
         chain(features.all, features.memory_model);
     }
     if (enable(VK_KHR_SHADER_SUBGROUP_UNIFORM_CONTROL_FLOW_EXTENSION_NAME)) chain(features.all, features.reconvergence);
+    if (enable(VK_EXT_PIPELINE_ROBUSTNESS_EXTENSION_NAME)) chain(features.all, features.robustness);
     if (os::environment("MILLRACE_SHADER_STATISTICS") && enable(VK_KHR_PIPELINE_EXECUTABLE_PROPERTIES_EXTENSION_NAME)) {
         chain(features.all, features.statistics);
     }

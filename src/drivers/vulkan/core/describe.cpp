@@ -21,8 +21,8 @@ constexpr uint32_t most_groups = (1U << 31) - 1;
 
 // Subgroups are offered only where a pipeline can be promised full ones of a single size.
 uint32_t subgroup_of(const Properties& properties, const Features& features) {
-    constexpr VkSubgroupFeatureFlags needed =
-        VK_SUBGROUP_FEATURE_BASIC_BIT | VK_SUBGROUP_FEATURE_SHUFFLE_BIT | VK_SUBGROUP_FEATURE_ARITHMETIC_BIT;
+    constexpr VkSubgroupFeatureFlags needed = VK_SUBGROUP_FEATURE_BASIC_BIT | VK_SUBGROUP_FEATURE_VOTE_BIT |
+                                              VK_SUBGROUP_FEATURE_SHUFFLE_BIT | VK_SUBGROUP_FEATURE_ARITHMETIC_BIT;
     const auto& sizes = properties.subgroup_size;
     if ((properties.v11.subgroupSupportedOperations & needed) != needed ||
         (properties.v11.subgroupSupportedStages & VK_SHADER_STAGE_COMPUTE_BIT) == 0 ||

@@ -72,6 +72,10 @@ VkPipeline create_pipeline(const Context& context, const Source& source, VkCompu
             info.stage.flags |= VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT;
         }
     }
+    // NVIDIA's driver checks the bounds of every load unless it is told not to, which costs three instructions each.
+    VkPipelineRobustnessCreateInfoEXT unchecked{.sType = VK_STRUCTURE_TYPE_PIPELINE_ROBUSTNESS_CREATE_INFO_EXT,
+                                                .storageBuffers = VK_PIPELINE_ROBUSTNESS_BUFFER_BEHAVIOR_DISABLED_EXT};
+    if (adapter.features.robustness.pipelineRobustness == VK_TRUE) chain(info, unchecked);
     const bool with_statistics = adapter.features.statistics.pipelineExecutableInfo == VK_TRUE;
     if (with_statistics) info.flags |= VK_PIPELINE_CREATE_CAPTURE_STATISTICS_BIT_KHR;
     VkPipeline pipeline = create_cached(context, source, info);

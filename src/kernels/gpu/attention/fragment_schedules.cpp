@@ -11,7 +11,7 @@ constexpr int most_splits = 128;
 bool fits(const FragmentAttentionSchedule& schedule, const Capabilities& capabilities, const graph::Attention& op) {
     const auto [threads, shared_bytes, registers] = footprint_of(schedule, op);
     return threads <= capabilities.max_threads && shared_bytes <= capabilities.shared_bytes &&
-           registers <= std::min(most_registers + 12, registers_of_a_unit / threads + 12) &&
+           registers <= std::min(most_registers, registers_of_a_unit / threads) + 20 &&
            32 * (schedule.slices - 1) < op.value_head;
 }
 
@@ -29,8 +29,9 @@ int workgroups_of(const FragmentAttentionSchedule& schedule, const Attending& jo
 /// As many as make `waves` times the workgroups that the device holds at once.
 int splits_for(const FragmentAttentionSchedule& schedule, const Target& target, const Attending& job, int waves) {
     const Footprint footprint = footprint_of(schedule, job.op);
-    const int resident =
-        std::max(1, registers_of_a_unit / (footprint.threads * std::min(footprint.registers + 16, 256)));
+    // Each quarter of a unit holds whole subgroups. Drivers take more registers than the estimate where there are some.
+    const int subgroups = 4 * (registers_of_a_unit / 4 / (32 * std::min(footprint.registers + 52, 256)));
+    const int resident = std::max(1, 32 * subgroups / footprint.threads);
     const int most = std::clamp(depth_of(job) / (4 * schedule.kv_slots), 1, most_splits);
     return std::clamp(waves * resident * target.compute_units() / workgroups_of(schedule, job), 1, most);
 }
@@ -40,7 +41,7 @@ std::vector<FragmentAttentionSchedule> tilings_for(int lines, int depth, const g
     const int head = op.value_head;
     const bool is_deep = depth >= 2048;
     if (lines <= 32 && head <= 128 && is_deep)
-        return {{1, divide_up(lines, 16), 1, 32}, {1, divide_up(lines, 16), 2, 32}, {1, 1, 2, 16}};
+        return {{1, divide_up(lines, 16), 2, 32}, {1, divide_up(lines, 16), 1, 32}, {1, 1, 2, 16}};
     if (lines <= 16) return {{1, 1, head > 128 ? 4 : 2, 32}, {1, 1, 4, 16}, {1, 1, 2, 16}, {1, 1, 1, 32}};
     if (lines <= 32) return {{1, 2, 2, 32}, {1, 2, 4, 16}, {1, 2, 2, 16}, {1, 2, 1, 32}};
     if (head <= 64 && lines >= 512) return {{2, 4, 1, 64}, {1, 4, 1, 64}, {2, 4, 1, 32}};
@@ -72,8 +73,7 @@ std::vector<FragmentAttentionSchedule> fragment_attention_schedules(const Target
     if (!target.capabilities.fragments) return all;
     for (FragmentAttentionSchedule schedule : tilings_for(lines_of(job), depth_of(job), job.op)) {
         if (!fits(schedule, target.capabilities, job.op)) continue;
-        // The widest heads are bound by workgroup memory, and gain from more workgroups.
-        for (const int waves : job.op.value_head > 256 ? std::array{2, 1} : std::array{1, 2}) {
+        for (const int waves : {1, 2}) {
             schedule.splits = splits_for(schedule, target, job, waves);
             all.push_back(schedule);
         }

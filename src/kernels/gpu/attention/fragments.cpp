@@ -13,6 +13,10 @@ constexpr int lanes = 32;
 /// tile to come from memory; so, each waits for a few, and finds the rest in the cache.
 constexpr int rotation = 16;
 constexpr float log2_e = std::numbers::log2e_v<float>;
+/// A line's top may lag behind its largest score, since large weights are as exact in halves as those below 1. A weight
+/// of e^lag is more than `most_weight`, so whether a top rises never depends on the other lines.
+constexpr float lag = 9.1F;
+constexpr float most_weight = 8192;
 
 /// Sizes, and places in workgroup memory in vec4s. A chunk is 32 columns of a head.
 struct Geometry {
@@ -89,6 +93,7 @@ public:
 
     void run() {
         load_queries();
+        reload_queries();
         sums_ = k_.vars<UVec4>("sum", schedule_.fragments * 4 * geometry_.value_chunks, make_vec4(0, 0, 0, 0));
         std::vector<Interval> runs;
         runs.reserve(lines_.size());
@@ -115,6 +120,18 @@ private:
     struct Span {
         U32 begin;
         U32 end;
+    };
+
+    /// Where a tile lies in the context and in the cache.
+    struct Tile {
+        U32 position;
+        U32 page;
+    };
+
+    /// A tile's weights: a fragment for each 16 lines and 16 KV slots, and this lane's sum for each line.
+    struct Weights {
+        std::vector<Var<UVec4>> fragments;
+        std::vector<Var<F32>> sums;
     };
 
     void add_line(U32 line) {
@@ -148,7 +165,22 @@ private:
         }
     }
 
-    /// Keys and values take turns: one is on its way to workgroup memory while the other is multiplied.
+    /// Drivers keep a fragment in adjacent registers only if one instruction gave all of it, and else copy it there for
+    /// each use. This and `whole` are such instructions.
+    void reload_queries() {
+        const int room = geometry_.vec4s / k_.threads();
+        for (size_t first = 0; first < queries_.size(); first += room) {
+            const auto some = std::span(queries_).subspan(first, std::min<size_t>(room, queries_.size() - first));
+            for (size_t i = 0; i < some.size(); ++i) memory_.store_vec4(k_.thread() + i * k_.threads(), some[i]);
+            k_.barrier();
+            for (size_t i = 0; i < some.size(); ++i)
+                some[i] = memory_.load_vec4(k_.thread() + k_.opaque(0) + i * k_.threads());
+            k_.barrier();
+        }
+    }
+
+    /// The next keys or values are on their way to workgroup memory while these are multiplied. Pages are looked up a
+    /// tile earlier still.
     void attend(U32 run) {
         std::vector<Interval> attended;
         attended.reserve(lines_.size());
@@ -161,35 +193,55 @@ private:
         const U32 start = (begin / slots + (op_.window > 0 ? skipped : split_)) * slots;
         const U32 stride = splits_ * slots;
         const U32 count = k_.let("count", (max(end, start) - start + stride - 1) / stride);
-        const auto tile_at = [&](U32 index) {
+        const auto position_of = [&](U32 unbounded) {
+            const U32 index = min(unbounded, count - 1);
             return start + select(index < count / operands_.rotation * operands_.rotation,
                                   index ^ m_tile_ % operands_.rotation, index) *
                                stride;
         };
+        const auto page_of = [&](U32 index) { return context_.pages.page(k_, run, position_of(index)); };
+        const Span unmasked = common_span(run);
+        const bool eager = schedule_.fetches_both();
         Fetched keys = variables("keys", geometry_.key_turns, context_.keys);
-        Var<U32> next("next", context_.pages.kv_slot(k_, run, tile_at(0)));
-        k_.when(count > 0, [&] { fetch_keys(keys, next, tile_at(0), span); });
+        Fetched values = variables("values", 4 * geometry_.value_turns, context_.values);
+        Var<U32> page("page", page_of(0));
+        Var<U32> next_page("next_page", page_of(1));
+        k_.when(count > 0, [&] {
+            fetch_keys(keys, {position_of(0), page}, span);
+            if (eager) fetch_values(values, {position_of(0), page}, span);
+        });
         k_.long_loop("index", 0, count, 1, [&](U32 index) {
-            const U32 tile = k_.let("tile", tile_at(index));
+            const Tile tile{k_.let("tile", position_of(index)), page};
+            const Tile next{k_.let("next", position_of(index + 1)), next_page};
             stage_keys(keys);
             k_.barrier();
-            Fetched values = variables("values", 4 * geometry_.value_turns, context_.values);
-            const U32 first_slot = next;
-            next = context_.pages.kv_slot(k_, run, tile_at(index + 1));
-            fetch_values(values, first_slot, tile, span);
+            page = next.page;
+            next_page = page_of(index + 2);
+            eager ? fetch_keys(keys, next, span) : fetch_values(values, tile, span);
             std::vector<Var<UVec4>> scores = score();
-            if (schedule_.slices == 1) soften(scores, tile, run);
+            std::vector<Var<UVec4>> weights;
+            if (schedule_.slices == 1) weights = soften(scores, tile.position, run, unmasked);
             if (schedule_.slices > 1) share(scores);
             stage_values(values);
             k_.barrier();
-            const Bool more = index + 1 < count;
-            fetch_keys(keys, select(more, next.get(), first_slot), select(more, tile_at(index + 1), tile), span);
+            eager ? fetch_values(values, next, span) : fetch_keys(keys, next, span);
             if (schedule_.slices > 1) {
                 add_slices(scores);
-                soften(scores, tile, run);
+                weights = soften(scores, tile.position, run, unmasked);
             }
-            gather(scores);
+            gather(weights);
         });
+    }
+
+    /// What all of this lane's lines attend to.
+    Span common_span(U32 run) const {
+        Var<U32> begin("begin", 0);
+        Var<U32> end("end", UINT32_MAX);
+        for (const Line& line : lines_) {
+            begin = max(begin.get(), line.first);
+            end = min(end.get(), select(line.run == run, line.last + 1, 0));
+        }
+        return {begin, end};
     }
 
     Fetched variables(const char* name, int count, const KvCache& cache) {
@@ -200,8 +252,10 @@ private:
 
     /// Loads each of `items`, a KV slot of the tile and one of the head's `spans`. A slot that no line attends to may
     /// hold NaN, which no weight would cancel, so the nearest that one does stands in for it.
-    void fetch(Fetched& into, const KvCache& cache, int spans, U32 first_slot, U32 tile, const Span& span,
+    void fetch(Fetched& into, const KvCache& cache, int spans, const Tile& where, const Span& span,
                const std::vector<std::array<U32, 2>>& items, bool overshoots) {
+        const U32 tile = where.position;
+        const U32 first_slot = Pages::kv_slot(where.page, tile);
         const auto load = [&](const std::function<U32(U32)>& bounded) {
             for (size_t i = 0; i < items.size(); ++i) {
                 const auto [slot, index] = items[i];
@@ -229,11 +283,11 @@ private:
     /// The KV slot and the span that this thread moves in a turn.
     std::array<U32, 2> key_item(int turn) const { return split(k_.thread(), turn, k_.threads(), geometry_.key_spans); }
 
-    void fetch_keys(Fetched& into, U32 first_slot, U32 tile, const Span& span) {
+    void fetch_keys(Fetched& into, const Tile& tile, const Span& span) {
         std::vector<std::array<U32, 2>> items;
         items.reserve(into.size());
         for (int turn = 0; turn < geometry_.key_turns; ++turn) items.push_back(key_item(turn));
-        fetch(into, context_.keys, geometry_.key_spans, first_slot, tile, span, items,
+        fetch(into, context_.keys, geometry_.key_spans, tile, span, items,
               geometry_.key_turns * k_.threads() > schedule_.kv_slots * geometry_.key_spans);
     }
 
@@ -242,7 +296,7 @@ private:
             const auto [slot, index] = key_item(turn);
             when_below(k_, slot, schedule_.kv_slots, divide_up((turn + 1) * k_.threads(), geometry_.key_spans), [&] {
                 const std::vector<UVec4> vec4s =
-                    context_.keys.halves(values_of(fetched[turn]), index, geometry_.key_span, geometry_.key_spans);
+                    context_.keys.halves(k_, values_of(fetched[turn]), index, geometry_.key_span, geometry_.key_spans);
                 for (size_t i = 0; i < vec4s.size(); ++i)
                     memory_.store_vec4(slot * geometry_.key_line + index * vec4s.size() + i, vec4s[i]);
             });
@@ -254,13 +308,13 @@ private:
         return split(k_.thread() / 4, turn, k_.threads() / 4, geometry_.value_spans);
     }
 
-    void fetch_values(Fetched& into, U32 first_slot, U32 tile, const Span& span) {
+    void fetch_values(Fetched& into, const Tile& tile, const Span& span) {
         std::vector<std::array<U32, 2>> items;
         for (int turn = 0; turn < geometry_.value_turns; ++turn) {
             const auto [block, index] = value_item(turn);
             for (const int slot : {0, 1, 8, 9}) items.push_back({block * 16 + t_ * 2 + slot, index});
         }
-        fetch(into, context_.values, geometry_.value_spans, first_slot, tile, span, items,
+        fetch(into, context_.values, geometry_.value_spans, tile, span, items,
               4 * geometry_.value_turns * k_.threads() > schedule_.kv_slots * geometry_.value_spans);
     }
 
@@ -271,8 +325,8 @@ private:
             when_below(k_, block, schedule_.kv_slots / 16, reach, [&] {
                 std::vector<std::vector<UVec4>> slots;
                 for (const auto& words : std::span(fetched).subspan(4 * turn, 4))
-                    slots.push_back(
-                        context_.values.halves(values_of(words), index, geometry_.value_span, geometry_.value_spans));
+                    slots.push_back(context_.values.halves(k_, values_of(words), index, geometry_.value_span,
+                                                           geometry_.value_spans));
                 for (size_t i = 0; i < slots[0].size(); ++i)
                     transpose(block, index * slots[0].size() + i, {slots[0][i], slots[1][i], slots[2][i], slots[3][i]});
             });
@@ -327,29 +381,76 @@ private:
         }
     }
 
-    /// Changes the two floats that a fragment holds of one of its lines.
-    static void update(Var<UVec4>& fragment, int line, const std::function<F32(F32, int column)>& change) {
-        const Four old = floats_of(fragment);
-        fragment = vec4_of(make_four([&](int i) { return i / 2 == line % 2 ? change(old[i], i % 2) : old[i]; }));
+    /// Turns scores into weights. Few tiles need a mask or raise a line's top, so the weights are first taken as if
+    /// this one did not: their sums show a top that is too low.
+    std::vector<Var<UVec4>> soften(std::vector<Var<UVec4>>& scores, U32 tile, U32 run, const Span& unmasked) {
+        for (Var<UVec4>& fragment : std::span(scores).first(op_.softcap > 0 ? scores.size() : 0)) {
+            const Four four = floats_of(fragment);
+            fragment = vec4_of(make_four([&](int i) { return context_.capped(four[i]); }));
+        }
+        Weights weights{k_.vars<UVec4>("weights", geometry_.score_fragments / 2, make_vec4(0, 0, 0, 0)),
+                        k_.vars<F32>("weight_sum", static_cast<int>(lines_.size()), 0.0F)};
+        weigh(scores, weights);
+        Var<F32> sum("all_weights", 0.0F);
+        for (const Var<F32>& own : weights.sums) sum += own;
+        const Bool is_plain =
+            sum.get() < most_weight && tile >= unmasked.begin && tile + schedule_.kv_slots <= unmasked.end;
+        k_.when(k_.any_lane(!is_plain), [&] {
+            mask(scores, tile, run);
+            fade(raise_tops(scores));
+            weigh(scores, weights);
+        });
+        for (size_t i = 0; i < lines_.size(); ++i) totals_[i] += weights.sums[i];
+        return std::move(weights.fragments);
     }
 
-    /// Turns scores into weights. Few tiles need a mask or raise a line's top, so both are branches.
-    void soften(std::vector<Var<UVec4>>& scores, U32 tile, U32 run) {
-        const int columns = schedule_.kv_slots / 8;
-        for (int i = 0; i < std::ssize(lines_); ++i) {
-            const Line& line = lines_[i];
-            const auto own = std::span(scores).subspan(i / 2 * columns, columns);
-            if (op_.softcap > 0) {
-                for (Var<UVec4>& four : own) update(four, i, [&](F32 x, int) { return context_.capped(x); });
-            }
-            const U32 reach = select(line.run == run, line.last + 1 - line.first, 0);
-            k_.when(tile < line.first || tile + schedule_.kv_slots > line.first + reach, [&] {
-                const U32 from = tile + t_ * 2 - line.first;
-                for (int n = 0; n < columns; ++n)
-                    update(own[n], i,
-                           [&](F32 x, int e) { return select(from + (8 * n + e) < reach, x, 2 * no_score); });
-            });
+    void fade(const std::vector<F32>& factors) {
+        const int count = 4 * geometry_.value_chunks;
+        for (int i = 0; i < std::ssize(sums_); ++i) {
+            const Four four = floats_of(whole(sums_[i]));
+            sums_[i] = whole(vec4_of(make_four([&](int e) { return four[e] * factors[i / count * 2 + e / 2]; })));
         }
+        for (size_t i = 0; i < lines_.size(); ++i) totals_[i] *= factors[i];
+    }
+
+    /// The same sums; see reload_queries.
+    UVec4 whole(UVec4 sums) const {
+        const U32 zero = k_.opaque(0);
+        return k_.multiply_fragments(make_vec4(zero, zero, zero, zero), zero, zero, sums);
+    }
+
+    void weigh(const std::vector<Var<UVec4>>& scores, Weights& weights) {
+        const int columns = schedule_.kv_slots / 8;
+        for (int i = 0; i < geometry_.score_fragments; i += 2) {
+            std::vector<U32> words;
+            for (int word = 0; word < 4; ++word) {
+                const int line = i / columns * 2 + word % 2;
+                const Four four = floats_of(scores[i + word / 2]);
+                const F32 offset = tops_[line].get() * -log2_e;
+                const F32 low = exp2(fma(four[word % 2 * 2], log2_e, offset));
+                const F32 high = exp2(fma(four[word % 2 * 2 + 1], log2_e, offset));
+                weights.sums[line] = i % columns == 0 && word < 2 ? low + high : weights.sums[line] + (low + high);
+                words.push_back(pack_halves(low, high));
+            }
+            weights.fragments[i / 2] = make_vec4(words[0], words[1], words[2], words[3]);
+        }
+    }
+
+    void mask(std::vector<Var<UVec4>>& scores, U32 tile, U32 run) {
+        const int columns = schedule_.kv_slots / 8;
+        for (int i = 0; i < geometry_.score_fragments; ++i) {
+            const Four four = floats_of(scores[i]);
+            scores[i] = vec4_of(make_four([&](int e) {
+                const Line& line = lines_[i / columns * 2 + e / 2];
+                const U32 reach = select(line.run == run, line.last + 1 - line.first, 0);
+                return select(tile + t_ * 2 - line.first + (i % columns * 8 + e % 2) < reach, four[e], 2 * no_score);
+            }));
+        }
+    }
+
+    /// Returns what each line's sums must be multiplied by.
+    std::vector<F32> raise_tops(const std::vector<Var<UVec4>>& scores) {
+        const int columns = schedule_.kv_slots / 8;
         std::vector<F32> largest;
         for (int i = 0; i < std::ssize(lines_); ++i) {
             Var<F32> top("largest", tops_[i]);
@@ -360,49 +461,28 @@ private:
             largest.push_back(top);
         }
         largest = k_.reduce(largest, 4, Kernel::larger);
-        for (int i = 0; i < std::ssize(lines_); ++i) raise_top(i, largest[i]);
-        for (int i = 0; i < geometry_.score_fragments; ++i) {
-            const Four all = floats_of(scores[i]);
-            const int first = i / columns * 2;
-            const Four weights =
-                make_four([&](int e) { return exp2(fma(all[e], log2_e, tops_[first + e / 2].get() * -log2_e)); });
-            scores[i] = vec4_of(weights);
-            totals_[first] += weights[0] + weights[1];
-            totals_[first + 1] += weights[2] + weights[3];
+        std::vector<F32> fades;
+        for (size_t i = 0; i < lines_.size(); ++i) {
+            const F32 old = tops_[i];
+            const Bool rises = largest[i] > old + lag;
+            fades.push_back(select(rises, exp(old - largest[i]), 1.0F));
+            tops_[i] = select(rises, largest[i], old);
         }
-    }
-
-    /// A top may lag by this much, since weights of up to e^4 are as exact in halves as those below 1.
-    void raise_top(int line, F32 largest) {
-        constexpr float lag = 4;
-        k_.when(largest > tops_[line].get() + lag, [&] {
-            const F32 fade = exp(tops_[line] - largest);
-            tops_[line] = largest;
-            totals_[line] *= fade;
-            const int count = 4 * geometry_.value_chunks;
-            for (Var<UVec4>& sum : std::span(sums_).subspan(line / 2 * count, count))
-                update(sum, line, [&](F32 x, int) { return x * fade; });
-        });
+        return fades;
     }
 
     void gather(const std::vector<Var<UVec4>>& weights) {
         const int count = 4 * geometry_.value_chunks;
+        const int blocks = schedule_.kv_slots / 16;
         const U32 at = t_ * geometry_.value_line + slice_ * (16 * geometry_.value_chunks) + g_;
-        for (int block = 0; block < schedule_.kv_slots / 16; ++block) {
-            std::vector<UVec4> packed;
-            for (int m = 0; m < schedule_.fragments; ++m) {
-                const auto pair = [&](int word) {
-                    const Four four = floats_of(weights[m * schedule_.kv_slots / 8 + 2 * block + word / 2]);
-                    return pack_halves(four[word % 2 * 2], four[word % 2 * 2 + 1]);
-                };
-                packed.push_back(make_vec4(pair(0), pair(1), pair(2), pair(3)));
-            }
+        for (int block = 0; block < blocks; ++block) {
             for (int n = 0; n < count; n += 2) {
                 const UVec4 values =
                     memory_.load_vec4(at + (geometry_.values + 4 * block * geometry_.value_line + 4 * n));
                 for (int i = 0; i < 2 * schedule_.fragments; ++i) {
                     Var<UVec4>& sum = sums_[i / 2 * count + n + i % 2];
-                    sum = k_.multiply_fragments(packed[i / 2], values[i % 2 * 2], values[i % 2 * 2 + 1], sum);
+                    sum = k_.multiply_fragments(weights[i / 2 * blocks + block], values[i % 2 * 2],
+                                                values[i % 2 * 2 + 1], sum);
                 }
             }
         }
@@ -460,8 +540,9 @@ Footprint footprint_of(const FragmentAttentionSchedule& schedule, const graph::A
     constexpr int others = 24;
     constexpr int reduction_bytes = 256;
     const Geometry g(schedule, op);
-    const int moved = std::max(g.key_turns * KvCache::words(op.key_layout(), g.key_span),
-                               4 * g.value_turns * KvCache::words(op.value_layout(), g.value_span));
+    const int keys = g.key_turns * KvCache::words(op.key_layout(), g.key_span);
+    const int values = 4 * g.value_turns * KvCache::words(op.value_layout(), g.value_span);
+    const int moved = schedule.fetches_both() ? keys + values : std::max(keys, values);
     const int held = schedule.fragments * (8 * g.key_chunks + 16 * g.value_chunks) + 4 * g.score_fragments;
     return {.threads = g.threads, .shared_bytes = 16 * g.vec4s + reduction_bytes, .registers = held + moved + others};
 }

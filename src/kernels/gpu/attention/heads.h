@@ -24,11 +24,12 @@ public:
           stride_(builder.argument(static_cast<uint32_t>(pages.stride))),
           mask_(builder.argument(pages.columns - 1)) {}
 
-    /// The cache's row.
-    U32 kv_slot(const Kernel& k, U32 run, U32 position) const {
-        const U32 page = Words(operand_).load(run * stride_.in(k) + (position / graph::page_size & mask_.in(k)));
-        return page * graph::page_size + position % graph::page_size;
+    U32 page(const Kernel& k, U32 run, U32 position) const {
+        return Words(operand_).load(run * stride_.in(k) + (position / graph::page_size & mask_.in(k)));
     }
+    /// The cache's row.
+    static U32 kv_slot(U32 page, U32 position) { return page * graph::page_size + position % graph::page_size; }
+    U32 kv_slot(const Kernel& k, U32 run, U32 position) const { return kv_slot(page(k, run, position), position); }
 
 private:
     int operand_ = -1;

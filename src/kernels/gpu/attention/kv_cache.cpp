@@ -107,15 +107,16 @@ std::vector<F32> KvCache::floats(const std::vector<U32>& fetched, U32 index, int
 }
 
 // A code in the low bits of the half 1024 adds to it, so one subtraction gives a pair of signed codes.
-std::vector<UVec4> KvCache::halves(const std::vector<U32>& fetched, U32 index, int span, int reach) const {
+std::vector<UVec4> KvCache::halves(const Kernel& k, const std::vector<U32>& fetched, U32 index, int span,
+                                   int reach) const {
     if (!layout_.quantized()) return {make_vec4(fetched[0], fetched[1], fetched[2], fetched[3])};
     const auto twice = [](float value) { return to_f16(value) * 0x10001U; };
     const lang::Half2 scale = as_half2(scale_bits(fetched.back(), index, span, reach) * 0x10001U);
     const auto pair = [&](int column) {
         const U32 codes = fetched[column * layout_.bits() / 32] >> layout_.shift(column);
-        const lang::Half2 raised = as_half2((codes & (2 * layout_.zero() - 1) * 0x10001U) | twice(1024));
+        const lang::Half2 raised = as_half2((codes & (2 * layout_.zero() - 1) * 0x10001U) | k.opaque(twice(1024)));
         const U32 lowering = twice(-1024.0F - static_cast<float>(layout_.zero()));
-        return bits_of(fma(raised, lang::as_half2(twice(1)), as_half2(lowering)) * scale);
+        return bits_of((raised + as_half2(lowering)) * scale);
     };
     std::vector<UVec4> vec4s;
     for (int first = 0; first < span; first += 8)

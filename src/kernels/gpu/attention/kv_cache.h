@@ -25,7 +25,7 @@ public:
     /// What was fetched with the same `index`, `span` and `reach`. Words of zero give zeros.
     std::vector<F32> floats(const std::vector<U32>& fetched, U32 index, int span, int reach) const;
     /// The same as vec4s of halves. Needs Capabilities::f16.
-    std::vector<UVec4> halves(const std::vector<U32>& fetched, U32 index, int span, int reach) const;
+    std::vector<UVec4> halves(const Kernel& k, const std::vector<U32>& fetched, U32 index, int span, int reach) const;
 
     /// Stores a span of 8 columns as `fetch` gives it. Only for halves.
     void store(U32 kv_slot, U32 head, U32 index, UVec4 halves) const;

@@ -63,6 +63,8 @@ struct FragmentAttentionSchedule {
     int splits = 1;   ///< workgroups that share the context
 
     int lines() const { return 16 * fragments * subgroups_m; }
+    /// A slice has too little work to hide a load, so keys and values are both fetched a whole tile ahead.
+    bool fetches_both() const { return slices > 1; }
     /// When decoding, each row has a context of its own, so it is padded to whole workgroups.
     int lines_of_a_row(const graph::Attention& op) const {
         return round_up(op.heads / op.kv_heads, op.decoding != 0 ? lines() : 1);

@@ -165,7 +165,7 @@ private:
     void stage(const std::vector<std::vector<Var<U32>>>& fetched, U32 tile, U32 begin, U32 end) {
         size_t next = 0;
         for (const Move& move : moves()) {
-            const UVec4 vec4 = move.cache.halves(values_of(fetched[next++]), move.vec4, 8, move.vec4s)[0];
+            const UVec4 vec4 = move.cache.halves(k_, values_of(fetched[next++]), move.vec4, 8, move.vec4s)[0];
             const Bool real =
                 tile + move.kv_slot >= begin && tile + move.kv_slot < end && move.vec4 < move.cache.spans(8);
             const auto word = [&](int i) { return select(real, vec4[i], 0); };

@@ -172,10 +172,11 @@ std::array<F32, 2> ActivationQuantizer::quantize_halves(Kernel& k, U32 row, cons
     return {squares, factor};
 }
 
-Tensor quantize_activations(Target& target, const MatmulInput& x, const ActivationLayout& activations) {
+Tensor quantize_activations(Target& target, const MatmulInput& x, const ActivationLayout& activations, int padding) {
     constexpr std::array names = {"bytes", "floats", "halves", "halves"};
     LaunchBuilder builder(cat("quantize_", names[static_cast<int>(activations.format)], '_', x.input.columns));
-    const Tensor rows = target.scratch(x.input.rows, activations.words);
+    const Tensor padded = target.scratch(x.input.rows + padding, activations.words);
+    const Tensor rows = padded.slice_rows(0, x.input.rows);
     const ActivationQuantizer quantizer(builder, x, activations);
     const View y = builder.write("activations", rows);
     const int wanted = power_above(activations.groups * (target.policy.deterministic             ? 2
@@ -192,7 +193,7 @@ Tensor quantize_activations(Target& target, const MatmulInput& x, const Activati
         const F32 factor = quantizer.normalized() ? scale * quantizer.norm_factor(k.workgroup_sum(squares)) : scale;
         k.when(k.thread() == 0, [&] { y[row].store(activations.factor, factor); });
     }));
-    return rows;
+    return padded;
 }
 
 }  // namespace millrace::gpu

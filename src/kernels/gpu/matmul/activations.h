@@ -66,7 +66,7 @@ private:
     ActivationLayout layout_;
 };
 
-/// Appends a launch that quantises every row, and returns them.
-Tensor quantize_activations(Target& target, const MatmulInput& x, const ActivationLayout& activations);
+/// Appends a launch that quantises every row, and returns them with `padding` rows that are never written.
+Tensor quantize_activations(Target& target, const MatmulInput& x, const ActivationLayout& activations, int padding);
 
 }  // namespace millrace::gpu

@@ -31,7 +31,7 @@ public:
           slab_(slab),
           block_(block),
           streams_(static_cast<int>(operands.weights.size())),
-          steps_(divide_up(layout_.groups, 4)),
+          turns_(divide_up(layout_.groups, 4 * schedule.split_k)),
           parts_(schedule.workgroups_k > 1 ? operands.parts.in(k) : U32(1)),
           part_(k.let("part", index % parts_)),
           first_row_(k.let("first_row", index / parts_ * (schedule.rows() / streams_))),
@@ -45,22 +45,22 @@ public:
         for (int row = 0; row < 2 * schedule_.fragments; ++row)
             weights_.push_back(k_.vars<U32>("fetched", static_cast<int>(decoder_.words()), 0));
         find_sources();
-        const int turns = divide_up(steps_, schedule_.split_k);
-        const U32 begin = k_.let("begin", part_ * turns / parts_);
-        const U32 end = k_.let("end", (part_ + 1) * turns / parts_);
+        const U32 each = (parts_ + (turns_ - 1)) / parts_;
+        const U32 begin = k_.let("begin", part_ * each);
+        const U32 end = k_.let("end", schedule_.workgroups_k > 1 ? min(begin + each, turns_) : U32(turns_));
         k_.pin([&] {
-            fetch_activations(begin, 0);
+            for (int phase = 0; phase < (staged() ? 1 : 4); ++phase) fetch_activations(begin, phase);
             fetch_weights(begin, 0, decoder_.words());
         });
         k_.barrier();
-        k_.long_loop("turn", begin, end, 1, [&](U32 turn) { step(turn, turn + 1 < end); });
+        k_.long_loop("turn", begin, end, 1, [&](U32 turn) { step(turn, min(turn + 1, end - 1)); });
         for (int first = 0; first < schedule_.tokens; first += schedule_.strip()) finish(first);
     }
 
 private:
     bool staged() const { return schedule_.phases > 0; }
     int team() const { return lanes * schedule_.subgroups_n; }
-    U32 step_at(U32 turn) const { return turn * schedule_.split_k + k_part_; }
+    U32 step_at(U32 turn) const { return k_part_ * turns_ + turn; }
 
     /// Past the last group it reads the last again, which the activations' zeros cancel.
     U32 group_at(U32 turn) const {
@@ -71,12 +71,15 @@ private:
     /// The vec4s that this thread reads of a turn: those that it multiplies, or its share of those that are staged.
     void find_sources() {
         const auto source = [&](U32 token, U32 vec4) {
-            sources_.push_back(k_.let("source", block_.input_row(token) * (operands_.x.stride / 4) + vec4));
+            sources_.push_back(block_.padded_input_row(token) * (operands_.x.stride / 4) + vec4);
         };
         if (staged()) {
             const int width = 4 * schedule_.phases;
-            for (int first = 0; first < schedule_.tokens * width; first += team())
-                source(k_.thread() % team() / width + first / width, k_.thread() % width);
+            for (int first = 0; first < schedule_.tokens * width; first += team()) {
+                const U32 token = k_.thread() % team() / width + first / width;
+                source(first + team() > schedule_.tokens * width ? min(token, schedule_.tokens - 1) : token,
+                       k_.thread() % width);
+            }
         } else {
             for (int first = 0; first < schedule_.tokens; first += 8) source(g_ + first, t_);
         }
@@ -84,10 +87,11 @@ private:
         activations_ = k_.vars<UVec4>("activations", count, make_vec4(0, 0, 0, 0));
     }
 
+    /// Those of the stage that begins with `phase`, or without stages those of that phase.
     void fetch_activations(U32 turn, int phase) {
-        for (size_t i = 0; i < activations_.size(); ++i) {
-            const int vec4 = 4 * (phase + static_cast<int>(i / sources_.size()));
-            activations_[i] = operands_.x.words().load_vec4(sources_[i % sources_.size()] + step_at(turn) * 16 + vec4);
+        for (size_t i = 0; i < sources_.size(); ++i) {
+            activations_[staged() ? i : phase * sources_.size() + i] =
+                operands_.x.words().load_vec4(sources_[i] + step_at(turn) * 16 + 4 * phase);
         }
     }
 
@@ -121,34 +125,31 @@ private:
         }
     }
 
-    void step(U32 turn, Bool more) {
+    /// It has no branch, since drivers copy what is loaded in one from register to register, and so wait for it. The
+    /// last turn is therefore its own `next`.
+    void step(U32 turn, U32 next) {
         std::vector<std::vector<U32>> weights;
         weights.reserve(weights_.size());
         for (const auto& row : weights_) weights.push_back(values_of(row));
-        const std::vector<UVec4> held = values_of(activations_);
-        // Floats would take too many registers twice over, so each phase's are fetched once it has used the last.
-        const size_t rolling = layout_.scheme == nullptr ? decoder_.words() / 4 : 0;
         for (int phase = 0; phase < 4; ++phase) {
             const std::vector<UVec4> decoded = decode(weights, turn, phase);
-            const bool stages = staged() && phase % schedule_.phases == 0;
-            const bool is_last = !staged() || phase + schedule_.phases == 4;
-            if (stages) {
+            if (staged() && phase % schedule_.phases == 0) {
                 stage(stage_at(turn, phase));
                 k_.barrier();
-                if (!is_last) k_.pin([&] { fetch_activations(turn, phase + schedule_.phases); });
+                fetch_activations(phase + schedule_.phases < 4 ? turn : next, (phase + schedule_.phases) % 4);
             }
-            if (phase == 0 || rolling > 0 || (stages && is_last)) {
-                k_.when(more, [&] {
-                    if (staged() ? stages && is_last : phase == 0) fetch_activations(turn + 1, 0);
-                    if (rolling > 0 || phase == 0)
-                        fetch_weights(turn + 1, phase * rolling, rolling > 0 ? rolling : decoder_.words());
-                });
+            // Floats would take too many registers twice over, so each phase's are fetched once it has used the last.
+            if (layout_.scheme == nullptr) {
+                fetch_weights(next, phase * decoder_.words() / 4, decoder_.words() / 4);
+            } else if (phase == (schedule_.fetches_late() ? 3 : 0)) {
+                fetch_weights(next, 0, decoder_.words());
             }
             multiply(decoded, [&](int token) {
-                if (!staged()) return held[(phase * schedule_.tokens + token) / 8];
+                if (!staged()) return activations_[(phase * schedule_.tokens + token) / 8].get();
                 return slab_.load_vec4(stage_at(turn, phase) + k_.thread() % lanes +
                                        (phase % schedule_.phases * schedule_.plane() + 4 * token));
             });
+            if (!staged()) fetch_activations(next, phase);
         }
     }
 
@@ -221,7 +222,7 @@ private:
     Words slab_;
     const Block& block_;
     int streams_;
-    int steps_;
+    int turns_;  ///< steps of each part of K in a workgroup
     U32 parts_;
     U32 part_;
     U32 first_row_;  ///< of the workgroup, in each stream
@@ -295,7 +296,8 @@ void fragment_matmul(Target& target, const FragmentSchedule& schedule, const Wor
         const Block block = tile_map.block(k);
         Tile(k, schedule, operands, decoder, slab, index, block).run();
     }));
-    if (partials) target.launches.push_back(merge(target, piece, partials, parts, format, activations));
+    if (partials)
+        target.launches.push_back(merge(target, piece, partials, parts, format, activations.slice_rows(0, work.rows)));
 }
 
 }  // namespace millrace::gpu

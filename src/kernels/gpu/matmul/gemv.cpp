@@ -104,6 +104,13 @@ private:
         }
     }
 
+    /// If the old words outlived a branch that fetches new ones, those would need other registers, and be copied back.
+    void forget() {
+        for (auto& line : fetched_) {
+            for (Var<U32>& word : line) word = 0;
+        }
+    }
+
     std::vector<std::vector<U32>> fetched() const {
         std::vector<std::vector<U32>> words;
         words.reserve(fetched_.size());
@@ -148,10 +155,10 @@ private:
         }
         k_.long_loop("batch", k_part_, batches_, split_k_, [&](U32 batch) {
             const auto words = fetched();
-            // Fetching ahead takes a second set of registers, which two streams cannot spare.
-            const bool ahead = streams_ == 1;
+            // Fetching ahead takes a second set of registers.
+            const bool ahead = streams_ == 1 || schedule_.spare_registers;
             if (!ahead) sums.add(words, batch, x, summed_expert + batch);
-            k_.when(batch + split_k_ < batches_, [&] { fetch(part, batch + split_k_); });
+            k_.when(batch + split_k_ < batches_, [&] { fetch(part, batch + split_k_); }, [&] { forget(); });
             if (ahead) sums.add(words, batch, x, summed_expert + batch);
         });
     }
@@ -273,7 +280,7 @@ Launch gemv(const GemvSchedule& schedule, const Work& work, std::span<const Piec
     for (const Piece& piece : pieces) name += '_' + describe(piece);
     LaunchBuilder builder(schedule.tokens > 1 ? cat(name, "_by_", schedule.tokens) : name);
     builder.fix(schedule.lanes, schedule.rows_per_thread, schedule.split_k, schedule.batch, schedule.summed_experts,
-                static_cast<int>(schedule.reading));
+                static_cast<int>(schedule.reading), schedule.spare_registers);
     const Common common{schedule, format,
                         activations ? std::nullopt : std::optional(ActivationQuantizer(builder, x, format)),
                         builder.read("activations", activations)};

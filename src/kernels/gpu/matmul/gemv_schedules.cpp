@@ -88,7 +88,8 @@ private:
                             : 2 * ActivationLayout(format_.format, schedule.split_k * schedule.batch).words;
         const int words =
             row * tokens_ + schedule.reduced_at_once(capabilities, streams_) * streams_ * schedule.threads();
-        return 4 * words + Decoder::shared_bytes * (std::ssize(pieces_) + 1) <= capabilities.shared_bytes;
+        const int ranking = work_.routes ? ranking_bytes(work_.experts, work_.used) : 0;
+        return 4 * words + ranking + Decoder::shared_bytes * std::ssize(pieces_) <= capabilities.shared_bytes;
     }
 
     /// As many groups at a time as there are registers for.
@@ -108,7 +109,9 @@ private:
                 return std::nullopt;
         }
         if (schedule.lanes > threads / 4) schedule.lanes = round_up(schedule.lanes, tile_rows);
-        return split(schedule, threads) ? std::optional(schedule) : std::nullopt;
+        if (!split(schedule, threads)) return std::nullopt;
+        schedule.spare_registers = tokens_ == 1 && threads == resident_threads && 4 * schedule.threads() <= 3 * threads;
+        return schedule;
     }
 
     /// Gives the plan the fewest parts of K that take as few turns as `threads` allow, in whole subgroups.

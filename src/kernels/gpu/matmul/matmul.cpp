@@ -66,7 +66,9 @@ using Schedule = std::variant<Gemv, GemmSchedule, FragmentSchedule>;
 
 std::string name_of(Gemv /*gemv*/) { return "gemv"; }
 
-Schedule schedule_of(const Target& target, const Work& work, const Piece& piece) {
+Schedule schedule_of(const Target& target, Work work, const Piece& piece) {
+    // A router's floats take several times as long as its neighbours' weights, so it must fill the device alone.
+    if (piece.weight().type == Type::F32) work.weight_rows = piece.streams() * piece.rows();
     Schedule preferred;
     if (const auto fragments = schedule_fragments(target, work, piece)) {
         preferred = *fragments;
@@ -130,7 +132,11 @@ private:
 
     Tensor activations(const ActivationLayout& format) {
         Tensor& rows = quantized_[format];
-        if (!rows) rows = quantize_activations(target_, x_, format);
+        // The last tile of fragments is read whole.
+        const int padding = format.interleaved && work_.kind == Work::Kind::Dense
+                                ? std::min(round_up(work_.rows, 8), FragmentSchedule::most_tokens) - 1
+                                : 0;
+        if (!rows) rows = quantize_activations(target_, x_, format, padding);
         return rows;
     }
 

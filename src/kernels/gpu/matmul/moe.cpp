@@ -15,6 +15,17 @@ U32 standing(F32 logit) {
 
 constexpr float lowest = -3e38F;
 
+/// How many of `count` others rank before score `own`: the larger, and the equal with a lower number.
+U32 rank_among(Kernel& k, const Row& scores, U32 own, U32 count, const std::function<U32(U32)>& other_at) {
+    const U32 own_standing = standing(scores.load(own));
+    Var<U32> before("before", 0);
+    k.loop("other", 0, count, 1, [&](U32 index) {
+        const U32 other = other_at(index);
+        before += select(standing(scores.load(other)) + select(other < own, U32(1), 0) > own_standing, U32(1), 0);
+    });
+    return before;
+}
+
 /// Gives the lowest score to the experts outside the best groups.
 void limit_groups(Kernel& k, const graph::Route& op, const Row& scores, int experts) {
     const int size = experts / op.groups;
@@ -31,8 +42,8 @@ void limit_groups(Kernel& k, const graph::Route& op, const Row& scores, int expe
     });
     k.barrier();
     k.spread(experts, [&](U32 expert) {
-        const F32 rank = rank_among(k, totals, op.groups, expert / size, 1);
-        k.when(rank >= static_cast<float>(op.groups_used), [&] { scores.store(expert, lowest); });
+        const U32 rank = rank_among(k, totals, expert / size, op.groups, std::identity());
+        k.when(rank >= op.groups_used, [&] { scores.store(expert, lowest); });
     });
     k.barrier();
 }
@@ -52,25 +63,40 @@ Row scores_of(Kernel& k, const graph::Route& op, const Row& logits, const View& 
 
 }  // namespace
 
-int ranking_lanes(const Kernel& k, int experts) {
-    return std::clamp(power_below(std::min(k.threads() / experts, divide_up(experts, 4))), 1,
-                      std::max(1, k.capabilities().subgroup));
-}
-
-F32 rank_among(Kernel& k, const Row& logits, int experts, U32 expert, int lanes) {
-    const int vec4s = round_up(divide_up(experts, 4), lanes);
-    const U32 own = standing(logits.load(expert));
-    Var<F32> before("before", 0.0F);
-    k.loop("first", 0, vec4s, lanes, [&](U32 first) {
-        const U32 vec4 = first + k.thread() % lanes;
-        const Four others = logits.load4(vec4, vec4s);
-        for (int i = 0; i < 4; ++i) {
-            const U32 other = vec4 * 4 + i;
-            const Bool ahead = standing(others[i]) + select(other < expert, U32(1), 0) > own;
-            before += select(4 * vec4s == experts ? ahead : ahead && other < experts, F32(1.0F), 0.0F);
+// The maxima of a few groups rule out all but a few more experts than are used, and only those are ranked.
+Words best_experts(Kernel& k, const Row& scores, int experts, int used) {
+    const Words maxima = k.shared("maxima", ranking_groups);
+    const Words candidates = k.shared("candidates", experts);
+    const Words best = k.shared("best", used);
+    const lang::Counter found = k.counter("found");
+    k.when(k.thread() == 0, [&] { found.set(0); });
+    k.spread(ranking_groups, [&](U32 group) {
+        Var<U32> most("most", 0);
+        for (int first = 0; first < experts; first += ranking_groups) {
+            const U32 own = standing(scores.load(min(group + first, experts - 1)));
+            most = max(most.get(), select(group + first < experts, own, 0));
         }
+        maxima.store(group, most.get());
     });
-    return k.lane_sum(before, lanes);
+    k.barrier();
+    k.spread(experts, [&](U32 expert) {
+        const U32 own = standing(scores.load(expert));
+        Var<U32> beaten("beaten", 0);
+        for (int vec4 = 0; vec4 < ranking_groups / 4; ++vec4) {
+            const UVec4 four = maxima.load_vec4(vec4);
+            for (int i = 0; i < 4; ++i) beaten += select(four[i] > own, U32(1), 0);
+        }
+        k.when(beaten.get() < used, [&] { candidates.store(found.add(1), expert); });
+    });
+    k.barrier();
+    const U32 count = k.let("count", found.get());
+    k.loop("candidate", k.thread(), count, k.threads(), [&](U32 candidate) {
+        const U32 expert = candidates.load(candidate);
+        const U32 rank = rank_among(k, scores, expert, count, [&](U32 other) { return candidates.load(other); });
+        k.when(rank < used, [&] { best.store(rank, expert); });
+    });
+    k.barrier();
+    return best;
 }
 
 void route(Target& target, const graph::Node& node) {
@@ -82,32 +108,26 @@ void route(Target& target, const graph::Node& node) {
     const View shares = builder.write("shares", node.outputs[1]);
     builder.fix(key_of(op));
     const int experts = logits.columns;
-    const int rows = node.inputs[0].rows;
-    const int threads = target.threads(std::clamp(power_above(experts) * (rows > 32 ? 1 : 8), 64, 1024));
-    target.launches.push_back(builder.finish(rows, threads, [=](Kernel& k) {
+    const int threads = target.threads(std::clamp(power_above(experts), 64, 256));
+    target.launches.push_back(builder.finish(node.inputs[0].rows, threads, [=](Kernel& k) {
         const U32 row = k.group_id();
-        const Words sorted = k.shared("sorted", experts);
-        const int lanes = ranking_lanes(k, experts);
-        const Row scores = scores_of(k, op, logits[row], bias, experts);
-        k.loop("first", 0, experts, threads / lanes, [&](U32 first) {
-            const U32 expert = min(first + k.thread() / lanes, experts - 1);
-            const U32 rank = bits_of(rank_among(k, scores, experts, expert, lanes) + 0x1p23F) & 0xffffU;
-            k.when(k.thread() % lanes == 0 && first + k.thread() / lanes < experts, [&] {
-                const F32 logit = logits[row].load(expert);
-                sorted.store(rank, select(standing(logit) == 0, lowest, max(logit, lowest)));
-                k.when(rank < op.used, [&] { ids.words().store(row * ids.stride + rank, expert); });
-            });
-        });
-        k.barrier();
+        const Words best = best_experts(k, scores_of(k, op, logits[row], bias, experts), experts, op.used);
+        const auto logit_of = [&](U32 expert) {
+            const F32 logit = logits[row].load(expert);
+            return select(standing(logit) == 0, lowest, max(logit, lowest));
+        };
+        const F32 top = logit_of(best.load(0));
+        const auto mass = [&](U32 expert) {
+            return op.sigmoid != 0 ? sigmoid(logit_of(expert)) : exp(logit_of(expert) - top);
+        };
+        const int summed = op.normalized != 0 ? op.used : op.sigmoid != 0 ? 0 : experts;
+        Var<F32> own("own", 0.0F);
+        if (summed > 0) k.spread(summed, [&](U32 i) { own += mass(op.normalized != 0 ? best.load(i) : i); });
+        const F32 total = summed > 0 ? k.workgroup_sum(own) + graph::Route::least_sum : F32(1.0F);
         k.spread(op.used, [&](U32 rank) {
-            const F32 top = sorted.load_float(0);
-            const auto mass = [&](U32 place) {
-                return op.sigmoid != 0 ? sigmoid(sorted.load_float(place)) : exp(sorted.load_float(place) - top);
-            };
-            const int summed = op.normalized != 0 ? op.used : op.sigmoid != 0 ? 0 : experts;
-            Var<F32> total("total", summed > 0 ? graph::Route::least_sum : 1.0F);
-            if (summed > 0) k.loop("other", 0, summed, 1, [&](U32 other) { total += mass(other); });
-            shares[row].store(rank, mass(rank) / total * op.scale);
+            const U32 expert = best.load(rank);
+            ids.words().store(row * ids.stride + rank, expert);
+            shares[row].store(rank, mass(expert) / total * op.scale);
         });
     }));
 }

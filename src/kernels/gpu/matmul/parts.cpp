@@ -68,20 +68,6 @@ TileMap::TileMap(LaunchBuilder& builder, const Work& work, const Piece& piece, i
 
 U32 TileMap::tile(const Kernel& k) const { return count_ == 1 ? k.group_id() : k.group_id() / m_tiles_.in(k); }
 
-U32 TileMap::routed(Kernel& k, U32 m_tile) const {
-    const Words found = k.shared("routed", 1);
-    const int experts = table_.columns;
-    const int lanes = ranking_lanes(k, experts);
-    k.loop("first", 0, experts, k.threads() / lanes, [&](U32 first) {
-        const U32 expert = first + k.thread() / lanes;
-        const F32 rank = rank_among(k, table_[m_tile / used_], experts, min(expert, experts - 1), lanes);
-        k.when(rank == to_float(m_tile % used_) && expert < experts && k.thread() % lanes == 0,
-               [&] { found.store(0, expert); });
-    });
-    k.barrier();
-    return found.load(0);
-}
-
 Block TileMap::block(Kernel& k) const {
     const U32 m_tile = k.let("m_tile", count_ == 1 ? U32(0) : k.group_id() % m_tiles_.in(k));
     if (kind_ == Work::Kind::Dense)
@@ -94,7 +80,9 @@ Block TileMap::block(Kernel& k) const {
         return block;
     }
     if (kind_ == Work::Kind::Chosen) {
-        const U32 expert = k.let("expert", routes_ ? routed(k, m_tile) : table_.word(m_tile / used_, m_tile % used_));
+        const U32 expert = k.let(
+            "expert", routes_ ? best_experts(k, table_[m_tile / used_], table_.columns, used_).load(m_tile % used_)
+                              : table_.word(m_tile / used_, m_tile % used_));
         const U32 matrix = expert - first_expert_.in(k);
         if (partial_) k.leave_if(k.uniform(matrix) >= matrices_);
         return {expert, matrix, m_tile, 1, repeats_};

@@ -68,10 +68,12 @@ struct Work {
     int summed_experts() const { return shares ? used : 1; }
 };
 
-/// How many logits rank before that of `expert`: the larger, and the equal with a lower id. NaN ranks last.
-/// A team of `lanes` threads shares the counting.
-F32 rank_among(Kernel& k, const Row& logits, int experts, U32 expert, int lanes);
-int ranking_lanes(const Kernel& k, int experts);
+/// The `used` experts with the largest scores, in falling order, in workgroup memory. Among equals the lower id comes
+/// first, and NaN ranks last. The whole workgroup calls it.
+Words best_experts(Kernel& k, const Row& scores, int experts, int used);
+constexpr int ranking_groups = 32;
+/// A bound on the workgroup memory that this takes.
+constexpr int ranking_bytes(int experts, int used) { return 4 * (experts + used + ranking_groups) + 48; }
 
 /// Up to a tile's worth of output rows that share a matrix.
 class Block {
@@ -90,6 +92,9 @@ public:
     /// Past the block's end, a row of the same matrix.
     U32 output_row(U32 index) const;
     U32 input_row(U32 index) const { return output_row(index) / repeats_; }
+
+    /// Past a dense block's end, the rows that follow it, which the input must have. These are evenly spaced.
+    U32 padded_input_row(U32 index) const { return list_ ? input_row(index) : first_ + index; }
 
     const U32 expert;
     const U32 matrix;          ///< its number within the piece
@@ -117,8 +122,6 @@ public:
     Block block(Kernel& k) const;
 
 private:
-    U32 routed(Kernel& k, U32 m_tile) const;
-
     Work::Kind kind_;
     int used_;
     bool routes_;

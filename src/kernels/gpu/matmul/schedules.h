@@ -18,6 +18,7 @@ struct GemvSchedule {
     int batch = 1;            ///< groups fetched at a time
     int summed_experts = 1;   ///< experts that share out the parts of a split K
     Reading reading = Reading::Direct;
+    bool spare_registers = false;  ///< enough to fetch two streams ahead
 
     int threads() const { return lanes * split_k; }
     int workgroups(const Piece& piece) const { return divide_up(piece.rows(), lanes * rows_per_thread); }
@@ -55,12 +56,16 @@ struct FragmentSchedule {
     int tokens;        ///< of a workgroup, a multiple of 8; each subgroup takes them all
     int fragments;     ///< of 16 rows of weights that a subgroup takes, over all streams
     int subgroups_n;   ///< that take different rows
-    int split_k;       ///< subgroups that take turns at the steps along K
+    int split_k;       ///< subgroups that share K
     int workgroups_k;  ///< that share K; if several, another launch adds their sums
     int phases;        ///< quarters of a step's activations that pass through workgroup memory at a time; 0 for none
 
+    static constexpr int most_tokens = 128;
+
     int rows() const { return 16 * fragments * subgroups_n; }
     int threads() const { return 32 * subgroups_n * split_k; }
+    /// A large tile has registers for the next step's weights only once it has decoded this one's.
+    bool fetches_late() const { return tokens > 96; }
     /// A phase's activations in workgroup memory, in vec4s. The padding spreads the phases over the banks.
     int plane() const { return 4 * tokens + 4; }
     /// A token's sums on their way out, in words, padded likewise.
