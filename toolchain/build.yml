@@ -7,7 +7,7 @@ dependencies:
   - ccache=4.14
   - libvulkan-headers=1.4.341
   - libvulkan-loader=1.4.341
-  - shaderc=2026.3
+  - spirv-tools=2026.1
   - spirv-headers=1.4.341
   - vulkan-memory-allocator=3.3
   - mesa-lavapipe=26.2

@@ -18,7 +18,6 @@ std::string key_of(const gpu::Launch& launch, const lang::Signature& signature) 
 }
 
 std::string_view extension_of(Dialect dialect) {
-    if (dialect == Dialect::Glsl) return "comp";
     if (dialect == Dialect::SpirV) return "spv";
     return dialect == Dialect::Wgsl ? "wgsl" : "cl";
 }

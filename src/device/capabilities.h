@@ -74,8 +74,7 @@ struct Capabilities {
 
 /// The language that a driver compiles.
 enum class Dialect {
-    Host,  ///< none: the CPU runs host functions
-    Glsl,
+    Host,   ///< none: the CPU runs host functions
     SpirV,  ///< version 1.5, as bytes
     Wgsl,
     OpenCl,

@@ -29,14 +29,11 @@ public:
     virtual std::string word(const Storage& storage, const std::string& index) const = 0;
     /// What can be read or assigned as a vec4; empty if it takes four words.
     virtual std::string vec4(const Storage& storage, const std::string& index) const = 0;
-    /// The name of the array that cooperative matrices address.
-    virtual std::string matrix_array(const Storage& storage) const { return storage.name; }
 
     /// All before the body, which leaves `thread`, `group_x` and `group_y` defined.
     virtual std::string opening(const Outline& outline) const = 0;
 };
 
-std::unique_ptr<Spelling> glsl(const Capabilities& capabilities);
 std::unique_ptr<Spelling> wgsl(const Capabilities& capabilities);
 std::unique_ptr<Spelling> opencl(const Capabilities& capabilities, bool ptx);
 

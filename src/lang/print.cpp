@@ -16,7 +16,7 @@ namespace {
 
 constexpr size_t longest_inline = 90;
 
-/// Besides those of `Spelling`, $m is a memory and $r the name of the result.
+/// Besides those of `Spelling`, $m is a memory.
 const char* shared_pattern(Op op) {
     switch (op) {
         case Op::Add: return "($0 + $1)";
@@ -153,7 +153,7 @@ private:
         return spelling_.word(storage(instruction), cat("(", address(instruction, true), ") * 4u + ", component, 'u'));
     }
 
-    std::string expand(const Instruction& instruction, const std::string& result = "") {
+    std::string expand(const Instruction& instruction) {
         const char* pattern = spelling_.pattern(instruction.op, instruction.kind);
         std::string text;
         for (const char* at = pattern != nullptr ? pattern : shared_pattern(instruction.op); *at != 0; ++at) {
@@ -161,18 +161,14 @@ private:
                 text += *at;
                 continue;
             }
-            const bool matrix = is_matrix_access(instruction.op);
             const bool after_opening = text.ends_with(", ") || (text.ends_with('(') && text.size() > 1);
             const bool alone = after_opening && (at[2] == ',' || at[2] == ')');
             switch (*++at) {
                 case 't': text += spelling_.type(instruction.kind); break;
-                case 'r': text += result; break;
-                case 'm':
-                    text += matrix ? spelling_.matrix_array(storage(instruction)) : storage(instruction).name;
-                    break;
+                case 'm': text += storage(instruction).name; break;
                 default: {
                     const std::string& value = operand(instruction, *at - '0');
-                    text += matrix && *at == '0' ? address(instruction, true) : alone ? bare(value) : value;
+                    text += alone ? bare(value) : value;
                 }
             }
         }
@@ -185,8 +181,7 @@ private:
             const auto value = static_cast<int32_t>(instruction.detail);
             return value < 0 ? cat('(', value, ')') : cat(value);
         }
-        const std::string value = float_literal(std::bit_cast<float>(instruction.detail));
-        return instruction.kind == Kind::F32 ? value : cat(spelling_.type(instruction.kind), '(', value, ')');
+        return float_literal(std::bit_cast<float>(instruction.detail));
     }
 
     std::string expression(const Instruction& instruction) {
@@ -218,12 +213,6 @@ private:
 
     void print_value(int number) {
         const Instruction& instruction = program_.instructions[number];
-        if (is_matrix_access(instruction.op)) {
-            texts_[number] = name_for(instruction);
-            line(cat(spelling_.declare(instruction.kind, texts_[number], true), "; ",
-                     expand(instruction, texts_[number]), ';'));
-            return;
-        }
         const std::string value = expression(instruction);
         // A component of a parenthesised vec4 would break the rule of `bare`.
         const bool fits = value.size() <= longest_inline && instruction.op != Op::MakeVec4;
@@ -321,7 +310,6 @@ private:
 
 std::unique_ptr<Spelling> spelling_of(Dialect dialect, const Capabilities& capabilities) {
     switch (dialect) {
-        case Dialect::Glsl: return glsl(capabilities);
         case Dialect::Wgsl: return wgsl(capabilities);
         case Dialect::OpenCl: return opencl(capabilities, false);
         case Dialect::OpenClPtx: return opencl(capabilities, true);

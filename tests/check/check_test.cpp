@@ -162,11 +162,16 @@ TEST(NanProbe, PassesOnEveryBackEndAndSeesAClampThatDropsNan) {
         compiler::Executor executor;
         EXPECT_EQ(check::where_nan_is_lost(*device, executor), "") << backend;
     }
-    FaultyDevice device(open_device("vulkan"), {.edit_source = [](Source& source) {
-                            source.text.insert(source.text.find("void main"),
-                                               "uint drop(vec2 v) { return packHalf2x16(mix(v, vec2(0), isnan(v))); }\n"
-                                               "#define packHalf2x16 drop\n");
-                        }});
+    const auto drop_nan = [](Source& source) {
+        const std::string pack = "pack2x16float(vec2";
+        for (size_t at = 0; (at = source.text.find(pack)) != std::string::npos;)
+            source.text.replace(at, pack.size(), "drop(vec2");
+        source.text +=
+            "fn drop(v: vec2<f32>) -> u32 {\n"
+            "    let is_nan = (bitcast<vec2<u32>>(v) << vec2(1u)) > vec2(0xff000000u);\n"
+            "    return pack2x16float(select(v, vec2(0.0), is_nan));\n}\n";
+    };
+    FaultyDevice device(open_device("webgpu"), {.edit_source = drop_nan});
     compiler::Executor executor;
     EXPECT_EQ(check::where_nan_is_lost(device, executor), "the KV cache");
 }

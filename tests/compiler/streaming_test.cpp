@@ -3,6 +3,7 @@
 #include "base/cat.h"
 #include "common.h"
 #include "compiler/plan.h"
+#include "lang/kernel.h"
 
 namespace millrace::test {
 namespace {
@@ -48,7 +49,9 @@ TEST_F(Streaming, RepacksEveryTypeToTheBytesThatTheHostWouldUpload) {
         Range repacked;
         gpu->faults.edit_source = [](Source& source) {
             if (source.name.starts_with("repack")) return;
-            source.text = cat("#version 460\nlayout(local_size_x = ", source.threads, ") in;\nvoid main() {}\n");
+            source.text = lang::print(Dialect::SpirV, {.max_threads = source.threads},
+                                      {.threads = source.threads, .arguments = 1}, [](lang::Kernel&) {})
+                              .text;
         };
         gpu->faults.edit_commands = [&](std::vector<Command>& commands) {
             repacked = commands.front().bindings.back();

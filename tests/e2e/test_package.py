@@ -95,7 +95,7 @@ def test_our_cpp_runtime_is_static_and_hidden(package: Path) -> None:
 def test_each_bundled_package_has_its_licence(package: Path) -> None:
     folder = package / "share/doc/millrace/licenses"
     listed = {line.split()[0] for line in (folder / "INDEX").read_text().splitlines()}
-    assert listed >= {"glslang", "kompute", "libcurl", "libhwy", "openssl", "shaderc", "spirv-tools", "wgpu-native"}
+    assert listed >= {"kompute", "libcurl", "libhwy", "openssl", "wgpu-native"}
     assert all(any((folder / name).iterdir()) for name in listed)
     assert (folder.parent / "LICENSE").is_file()
 

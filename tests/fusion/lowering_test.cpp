@@ -153,7 +153,7 @@ void expect_printable(const gpu::Launch& launch, const Capabilities& capabilitie
     EXPECT_LE(launch.operands.size() + launch.arguments.size(), 29) << launch.name;
     EXPECT_EQ(launch.threads % std::max(1, capabilities.subgroup), 0) << launch.name;
     // Printing refuses a kernel with too many threads or too much workgroup memory.
-    EXPECT_NO_THROW(lang::print(Dialect::Glsl, capabilities, signature, launch.build));
+    EXPECT_NO_THROW(lang::print(Dialect::SpirV, capabilities, signature, launch.build));
 }
 
 TEST(Lowering, AnyLayerFitsAnyDevice) {

@@ -11,7 +11,7 @@ static_assert(!std::is_constructible_v<bool, Bool> && !std::is_convertible_v<int
 
 using Build = std::function<void(Kernel&)>;
 
-std::string text_of(const Build& build, Dialect dialect = Dialect::Glsl, const Capabilities& capabilities = {}) {
+std::string text_of(const Build& build, Dialect dialect = Dialect::OpenCl, const Capabilities& capabilities = {}) {
     const Signature signature{.name = "test", .threads = 64, .binding_of = {0, 1}, .writable = {false, true}};
     return print(dialect, capabilities, signature, build).text;
 }
@@ -29,7 +29,7 @@ TEST(Print, TheOrderInWhichArgumentsWereEvaluatedDoesNotShow) {
             k.operand(1, "y").store(0, left_first ? first - second : second - first);
         };
     };
-    for (const Dialect dialect : {Dialect::Glsl, Dialect::Wgsl, Dialect::OpenCl}) {
+    for (const Dialect dialect : {Dialect::SpirV, Dialect::Wgsl, Dialect::OpenCl}) {
         EXPECT_EQ(text_of(sum(true), dialect), text_of(sum(false), dialect));
     }
 }
@@ -69,12 +69,12 @@ TEST(Print, OptionalFeaturesAppearOnlyWhereTheDeviceHasThem) {
         k.operand(1, "y").store(0, k.workgroup_sum(to_float(dot4(word, word, 0))));
     };
     const Capabilities rich{.subgroup = 32, .dot = true};
-    for (const Dialect dialect : {Dialect::Glsl, Dialect::Wgsl}) {
-        const std::string plain = text_of(build, dialect);
-        const std::string fast = text_of(build, dialect, rich);
-        EXPECT_FALSE(plain.contains("subgroup") || plain.contains("Packed")) << plain;
-        EXPECT_TRUE(fast.contains("subgroupShuffleXor") && fast.contains("Packed")) << fast;
-    }
+    const std::string plain = text_of(build, Dialect::Wgsl);
+    const std::string fast = text_of(build, Dialect::Wgsl, rich);
+    EXPECT_FALSE(plain.contains("subgroup") || plain.contains("Packed")) << plain;
+    EXPECT_TRUE(fast.contains("subgroupShuffleXor") && fast.contains("Packed")) << fast;
+    EXPECT_FALSE(text_of(build, Dialect::SpirV).contains("SPV_KHR_integer_dot_product"));
+    EXPECT_TRUE(text_of(build, Dialect::SpirV, rich).contains("SPV_KHR_integer_dot_product"));
 }
 
 TEST(Print, WgslNeverWritesOneWordOfAVector) {

@@ -31,7 +31,7 @@ std::span<Cell> cells_of(const Range& range) {
 class Card final : public Device {
 public:
     Card(const Capabilities& capabilities, Liberties liberties)
-        : info_{.name = "simulated", .dialect = Dialect::Glsl, .capabilities = capabilities},
+        : info_{.name = "simulated", .dialect = Dialect::SpirV, .capabilities = capabilities},
           machine_{capabilities, liberties} {}
 
     const DeviceInfo& info() const override { return info_; }

@@ -21,7 +21,7 @@ std::vector<uint32_t> run(const std::function<void(Kernel&, Words)>& build) {
     const auto card = open_card(capabilities);
     const lang::Signature signature{.name = "probe", .threads = threads, .binding_of = {0}, .writable = {true}};
     const auto pipeline = card->compile(
-        lang::print(Dialect::Glsl, capabilities, signature, [&](Kernel& k) { build(k, k.operand(0, "out")); }));
+        lang::print(Dialect::SpirV, capabilities, signature, [&](Kernel& k) { build(k, k.operand(0, "out")); }));
     const Range all{card->allocate(4 * threads), 0, 4 * threads};
     card->submit(card->record({{.pipeline = pipeline, .bindings = {all}, .arguments = {0}, .groups_x = 2}}, false));
     std::vector<uint32_t> words(threads);

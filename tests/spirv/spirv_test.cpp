@@ -1,4 +1,4 @@
-// SPIR-V that is printed without a shader compiler. The Windows package's tests run every operator through it.
+// Kernels that lavapipe cannot run. For all others, the validation layer runs spirv-val.
 
 #include <gtest/gtest.h>
 #include <spirv-tools/libspirv.h>
@@ -77,20 +77,6 @@ TEST(SpirV, EveryKernelOfACardWithFragmentsIsValid) {
                     .fragments = FragmentLayout{}});
     check::check_operators(card, {}, [](const check::Outcome& /*outcome*/) {});
     EXPECT_GT(card.with_matrices, 20);
-}
-
-// The validation layer runs spirv-val here, on modules with their execution modes.
-TEST(SpirV, OperatorsMatchTheReferenceWithAndWithoutTheCapabilities) {
-    if (!have_backend("vulkan")) return;
-    for (const char* disabled : {"", "matrix,dot,subgroup,f16"}) {
-        const auto device = open_device("vulkan", *disabled == 0 ? Disabled{} : parse_disabled(disabled));
-        ASSERT_EQ(device->info().dialect, Dialect::SpirV) << "set MILLRACE_SPIRV=1";
-        for (const char* filter : {"Q5_K", "several prompts"}) {
-            check::check_operators(*device, {filter}, [](const check::Outcome& outcome) {
-                EXPECT_EQ(outcome.failure, "") << outcome.name;
-            });
-        }
-    }
 }
 
 }  // namespace

@@ -6,7 +6,6 @@
 #include "base/cat.h"
 #include "base/os.h"
 #include "base/printed.h"
-#include "drivers/vulkan/core/spirv.h"
 
 namespace millrace::vulkan {
 namespace {
@@ -196,7 +195,7 @@ DeviceInfo describe(const Adapter& adapter) {
             .kind = kind_of(properties),
             .total_memory = memory.total,
             .free_memory = memory.free,
-            .dialect = kernel_dialect(),
+            .dialect = Dialect::SpirV,
             .capabilities = capabilities_of(properties, adapter.features),
             .uuid = uuid_of(properties),
             .carved_out_memory = carved_out_memory(properties, "/sys/bus/pci/devices")};

@@ -7,7 +7,7 @@
 #include "device/checks.h"
 #include "device/kernel_cache.h"
 #include "drivers/vulkan/core/describe.h"
-#include "drivers/vulkan/core/spirv.h"
+#include "drivers/vulkan/core/module.h"
 
 namespace millrace::vulkan {
 namespace {
@@ -46,7 +46,7 @@ void store_cache(const Context& context, VkPipelineCache cache, const CachedKern
 VkPipeline create_cached(const Context& context, const Source& source, const VkComputePipelineCreateInfo& info) {
     const auto& uuid = context.adapter.properties.core.pipelineCacheUUID;
     const CachedKernel entry(context.info,
-                             cat(compiler_of(context), " pipeline ", info.flags, ' ', info.stage.flags, ' ',
+                             cat("pipeline ", info.flags, ' ', info.stage.flags, ' ',
                                  std::string_view(reinterpret_cast<const char*>(uuid), sizeof uuid)),
                              source);
     const std::string saved = entry.load().value_or("");
