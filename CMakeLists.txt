@@ -16,21 +16,30 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 
-include(cmake/Linking.cmake)
+if(NOT EMSCRIPTEN)
+    include(cmake/Linking.cmake)
+endif()
 include(cmake/Components.cmake)
 if(CMAKE_CROSSCOMPILING)
     include(cmake/CrossLibraries.cmake)
 endif()
 
 # From the bottom up: a component may use only those before it.
+if(EMSCRIPTEN)
+    set(front_ends capi browser)
+else()
+    set(front_ends ggml capi server cli)
+endif()
 foreach(component base quant device lang drivers graph reference kernels/cpu kernels/gpu compiler check formats text
-             media models engine grammar chat ggml capi server cli)
+             media models engine grammar chat ${front_ends})
     if(EXISTS ${PROJECT_SOURCE_DIR}/src/${component}/CMakeLists.txt)
         add_subdirectory(src/${component})
     endif()
 endforeach()
 
-include(cmake/Install.cmake)
+if(NOT EMSCRIPTEN)
+    include(cmake/Install.cmake)
+endif()
 
 if(MILLRACE_TESTS)
     enable_testing()

@@ -8,13 +8,19 @@ endif()
 add_compile_options(${MILLRACE_O1} -Wall -Wextra -Wno-missing-field-initializers)
 
 # millrace_sources(VARIABLE)
-# The sources in and under the current folder. Of those in posix/ and windows/, only this system's.
+# The sources in and under the current folder. Of those in posix/, windows/ and web/, only this system's. The browser
+# takes those of posix/ too, but a file in web/ replaces any of its name, and NOT_IN_BROWSER matches more to leave out.
 function(millrace_sources variable)
     file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cpp)
     if(WIN32)
-        list(FILTER sources EXCLUDE REGEX ^posix/)
+        list(FILTER sources EXCLUDE REGEX "^(posix|web)/")
+    elseif(EMSCRIPTEN)
+        file(GLOB replaced RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/web web/*.cpp)
+        list(APPEND replaced windows/ ${NOT_IN_BROWSER})
+        list(JOIN replaced | pattern)
+        list(FILTER sources EXCLUDE REGEX "^(posix/)?(${pattern})")
     else()
-        list(FILTER sources EXCLUDE REGEX ^windows/)
+        list(FILTER sources EXCLUDE REGEX "^(windows|web)/")
     endif()
     list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
     set(${variable} ${sources} PARENT_SCOPE)

@@ -10,6 +10,7 @@ from pathlib import Path
 from package_libraries import bundle_for_linux, bundle_for_windows
 from package_licences import copy_licences
 from package_target import NATIVE, ROOT, TRIPLES, Target, output_of
+from package_web import stage_for_web
 
 
 def write_tar(stage: Path, level: int) -> Path:
@@ -36,7 +37,7 @@ def write_zip(stage: Path, level: int) -> Path:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./dev package", description="Write the package.")
     parser.add_argument("toolchain", type=Path, help=argparse.SUPPRESS)
-    parser.add_argument("--target", choices=TRIPLES, default=NATIVE)
+    parser.add_argument("--target", choices=[*TRIPLES, "web"], default=NATIVE)
     parser.add_argument("--folder", action="store_true", help="write only the folder, not the archive")
     parser.add_argument("--level", type=int, choices=range(10), default=6, help="of compression")
     parser.add_argument("--output", type=Path, default=ROOT / "dist", help="where to write (default: dist/)")
@@ -46,9 +47,12 @@ def main() -> None:
     version = re.findall(r"CMAKE_PROJECT_VERSION:STATIC=(.*)", (target.build / "CMakeCache.txt").read_text())[0]
     stage = options.output.resolve() / f"millrace-{version}-{target.name}"
     shutil.rmtree(stage, ignore_errors=True)
-    output_of("cmake", "--install", target.build, "--prefix", stage)
-    bundle, write_archive = (bundle_for_windows, write_zip) if target.is_windows else (bundle_for_linux, write_tar)
-    copy_licences(stage, target, bundle(stage, target))
+    if target.name == "web":
+        stage_for_web(stage, target)
+    else:
+        output_of("cmake", "--install", target.build, "--prefix", stage)
+        copy_licences(stage, target, (bundle_for_windows if target.is_windows else bundle_for_linux)(stage, target))
+    write_archive = write_tar if target.name.startswith("linux") else write_zip
     print(stage if options.folder else write_archive(stage, options.level))
 
 

@@ -24,7 +24,11 @@ EMBEDDED_PACKAGES = [
 ]
 MINGW_PACKAGES = ["mingw-w64-ucrt-x86_64-crt-git", "mingw-w64-ucrt-x86_64-winpthreads-git"]
 # For each of Debian's source packages that another target builds: its terms, and the file that has them.
-SOURCE_LICENCES = {"libexif": ("LGPL-2.1-or-later", "COPYING"), "utf8proc": ("MIT", "LICENSE.md")}
+SOURCE_LICENCES = {
+    "libexif": ("LGPL-2.1-or-later", "COPYING"),
+    "pcre2": ("BSD-3-Clause", "LICENCE"),
+    "utf8proc": ("MIT", "LICENSE.md"),
+}
 
 
 def copy_page_licences(folder: Path, page: Path, apache: str) -> list[str]:

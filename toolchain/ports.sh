@@ -30,12 +30,13 @@ install_debian_source() {
 # build_port TARGET [NINJA-TARGET...]
 build_port() {
     [[ -f $root/cmake/targets/$1.cmake ]] ||
-        die "there is no target '$1'; there are linux-aarch64, windows-x86_64 and python"
+        die "there is no target '$1'; there are linux-aarch64, windows-x86_64, web and python"
     need_environment "$1"
-    need_environment "$1-libraries"
-    # conda-forge has these for neither target, and not for Windows.
-    once has_debian_source install_debian_source libexif
-    [[ $1 != windows-* ]] || once has_debian_source install_debian_source utf8proc
+    [[ $1 == web ]] || need_environment "$1-libraries"
+    # What conda-forge lacks for each.
+    local -A sources=([linux-aarch64]=libexif [windows-x86_64]="libexif utf8proc" [web]="pcre2 utf8proc")
+    local name
+    for name in ${sources[$1]}; do once has_debian_source install_debian_source "$name"; done
     export MILLRACE_TOOLCHAIN=$toolchain
     configure "build-$1" --toolchain "$root/cmake/targets/$1.cmake" -DMILLRACE_TESTS=OFF
     compile "build-$1" "${@:2}"
@@ -44,6 +45,7 @@ build_port() {
 test_ports() {
     build_port linux-aarch64
     build_port windows-x86_64
+    build_port web
     cd "$root" || return
-    run_pytest -n "$jobs" --dist loadfile -m ports "$@" tests/e2e/test_{arm,windows}.py
+    run_pytest -n "$jobs" --dist loadfile -m ports "$@" tests/e2e/test_{arm,web,windows}.py
 }

@@ -12,7 +12,8 @@ void append(std::string& text, unsigned long long part) { text += std::to_string
 
 void append(std::string& text, double part) {
     std::array<char, 32> digits{};
-    text.append(digits.data(), std::to_chars(digits.begin(), digits.end(), part, std::chars_format::general, 6).ptr);
+    text.append(digits.data(),
+                std::to_chars(digits.data(), digits.data() + digits.size(), part, std::chars_format::general, 6).ptr);
 }
 
 }  // namespace millrace

@@ -6,6 +6,31 @@
 
 namespace millrace::os {
 
+#ifdef __EMSCRIPTEN__
+constexpr bool maps_files = false;
+#else
+constexpr bool maps_files = true;
+#endif
+
+/// Bytes that may lie in a MappedFile, where they can be read. That is where they lie, except in a browser, which maps
+/// no files and so has to copy them.
+class Readable {
+public:
+    explicit Readable(std::span<const std::byte> part) : part_(part) {
+        if constexpr (!maps_files) copy_ = copy_of(part);
+    }
+
+    [[nodiscard]] std::span<const std::byte> bytes() const { return copy_.empty() ? part_ : copy_; }
+    [[nodiscard]] const std::byte* data() const { return bytes().data(); }
+
+private:
+    /// Empty if the part lies in no file.
+    static std::vector<std::byte> copy_of(std::span<const std::byte> part);
+
+    std::span<const std::byte> part_;
+    std::vector<std::byte> copy_;
+};
+
 /// A read-only view of a regular file. Another program may overwrite the file under it, so whoever reads the view calls
 /// `require_unchanged` before trusting what was read. Bytes that are gone read as zeros, in place of raising SIGBUS.
 class MappedFile {

@@ -1,3 +1,9 @@
+if(EMSCRIPTEN)
+    millrace_component(capi USES chat)
+    target_include_directories(millrace_capi PUBLIC ${PROJECT_SOURCE_DIR}/include)
+    target_compile_definitions(millrace_capi PRIVATE MILLRACE_VERSION="${PROJECT_VERSION}")
+    return()
+endif()
 include(CMakePackageConfigHelpers)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)

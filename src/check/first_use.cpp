@@ -45,8 +45,10 @@ std::string heading_of(std::string_view format, const DeviceInfo& device) {
 
 std::optional<std::string_view> read_retreat(const StoredFinding& verdict) {
     const std::optional<std::string> line = verdict.read();
-    const auto* found = line ? std::ranges::find(retreats, *line) : retreats.end();
-    return found == retreats.end() ? std::nullopt : std::optional(*found);
+    for (const std::string_view retreat : retreats) {
+        if (line == retreat) return retreat;
+    }
+    return std::nullopt;
 }
 
 /// Empty if all probes pass.

@@ -2,7 +2,6 @@
 #include <bit>
 #include <cmath>
 #include <deque>
-#include <numeric>
 #include <ranges>
 #include <thread>
 
@@ -47,8 +46,7 @@ std::array<Tensor, 2> in_and_out(Fixture& f, int input_rows, int input_columns, 
 
 /// Each row takes different experts at random.
 Tensor random_experts(Fixture& f, const gpu::MatmulProblem& problem) {
-    std::vector<int32_t> all(problem.experts);
-    std::ranges::iota(all, 0);
+    std::vector<int32_t> all(std::from_range, std::views::iota(0, problem.experts));
     std::vector<int32_t> ids;
     for (int i = 0; i < problem.m * problem.used; ++i) {
         const int place = i % problem.used;
@@ -259,7 +257,9 @@ std::vector<ScheduleTiming> time_schedules(Device& device, const gpu::Problem& p
     compiler::arena_size(repeats.graph(), {.schedules = [&](const DeviceInfo&) { return note; }});
     std::vector<ScheduleTiming> timings;
     // Compiling takes far longer than timing, so a core compiles each of a few.
-    for (const auto some : names | std::views::chunk(std::max(1U, std::thread::hardware_concurrency()))) {
+    const size_t cores = std::max(1U, std::thread::hardware_concurrency());
+    for (size_t first = 0; first < names.size(); first += cores) {
+        const auto some = std::span(names).subspan(first, std::min(cores, names.size() - first));
         std::deque<compiler::Executor> executors;
         for (const std::string& name : some) {
             const compiler::Options options{.schedules = [name](const DeviceInfo&) { return force_schedule(name); }};
@@ -269,8 +269,8 @@ std::vector<ScheduleTiming> time_schedules(Device& device, const gpu::Problem& p
         for (compiler::Executor& executor : executors) executor.wait_for_precompiling();
         repeats.seconds(executors.front(), seconds_to_wake);
         for (auto [name, executor] : std::views::zip(some, executors)) {
-            const double first = repeats.seconds(executor, seconds_a_schedule);
-            timings.push_back({name, std::min(first, repeats.seconds(executor, seconds_a_schedule))});
+            const double once = repeats.seconds(executor, seconds_a_schedule);
+            timings.push_back({name, std::min(once, repeats.seconds(executor, seconds_a_schedule))});
         }
     }
     return timings;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/mapped_file.h"
 #include "base/numbers.h"
 #include "compiler/footprint.h"
 #include "kernels/cpu/kernels.h"
@@ -87,8 +88,9 @@ void Uploader::advance() {
         }
         const Tile& tile = filling_.tiles[task - 1];
         const graph::Resident& weight = *tile.weight;
-        const std::byte* rows = &weight.original[bytes_of(weight.type, int64_t{tile.first_row} * weight.columns)];
-        gpu::pack_tile(weight.type, weight.columns, rows, tile.rows, &filling_.staging[tile.at]);
+        const size_t row_bytes = bytes_of(weight.type, weight.columns);
+        const os::Readable rows(weight.original.subspan(tile.first_row * row_bytes, tile.rows * row_bytes));
+        gpu::pack_tile(weight.type, weight.columns, rows.data(), tile.rows, &filling_.staging[tile.at]);
     });
     std::swap(filling_, packed_);
     filling_ = {.staging = std::move(filling_.staging)};

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/mapped_file.h"
 #include "base/numbers.h"
 #include "base/os.h"
 #include "compiler/footprint.h"
@@ -23,13 +24,13 @@ size_t aligned_bytes(const DeviceInfo& device, const std::vector<graph::Resident
 }
 
 bool usable_in_place(const graph::Resident& weight) {
-    return weight.packed && is_host(*weight.device) && !cpu::needs_repacking(weight.type) && !weight.pinned_for &&
-           reinterpret_cast<uintptr_t>(weight.original.data()) % 4 == 0;
+    return os::maps_files && weight.packed && is_host(*weight.device) && !cpu::needs_repacking(weight.type) &&
+           !weight.pinned_for && reinterpret_cast<uintptr_t>(weight.original.data()) % 4 == 0;
 }
 
 void pack_on_host(const graph::Resident& weight) {
     const Range& range = weight.pieces.front().range;
-    cpu::pack({weight.type, weight.rows, weight.columns, weight.matrices}, weight.original.data(),
+    cpu::pack({weight.type, weight.rows, weight.columns, weight.matrices}, os::Readable(weight.original).data(),
               range.buffer->host() + range.offset, cpu::pool_of(*weight.device));
 }
 

@@ -2,9 +2,20 @@
 set(include_root ${PROJECT_BINARY_DIR}/components/drivers)
 file(MAKE_DIRECTORY ${include_root}/drivers)
 file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/drivers.h ${include_root}/drivers/drivers.h SYMBOLIC)
-add_library(millrace_drivers STATIC drivers.cpp)
+add_library(millrace_drivers STATIC)
 target_include_directories(millrace_drivers PUBLIC ${include_root})
 target_link_libraries(millrace_drivers PUBLIC millrace_device)
+
+if(EMSCRIPTEN)
+    add_subdirectory(cpu)
+    add_subdirectory(webgpu/core)
+    file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/mpi ${include_root}/drivers/mpi SYMBOLIC)
+    file(GLOB sources CONFIGURE_DEPENDS web/*.cpp)
+    target_sources(millrace_drivers PRIVATE ${sources})
+    target_link_libraries(millrace_drivers PUBLIC millrace_drivers_cpu PRIVATE millrace_webgpu_core)
+    return()
+endif()
+target_sources(millrace_drivers PRIVATE drivers.cpp)
 
 # millrace_driver(NAME [LINKS library...])
 # Makes the target driver_NAME, the module lib/millrace/driver-NAME.so or .dll, of the sources in the current folder. They

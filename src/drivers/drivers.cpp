@@ -5,19 +5,6 @@
 #include "drivers/mpi/mpi.h"
 
 namespace millrace {
-namespace {
-
-class CpuBackend final : public Backend {
-public:
-    explicit CpuBackend(int threads) : threads_(threads) {}
-    std::vector<DeviceInfo> devices() override { return {cpu::describe()}; }
-    std::unique_ptr<Device> open(size_t /*index*/, const DeviceInfo& /*info*/) override { return cpu::open(threads_); }
-
-private:
-    int threads_;
-};
-
-}  // namespace
 
 Registry all_backends(int cpu_threads) {
     Registry registry;
@@ -25,7 +12,7 @@ Registry all_backends(int cpu_threads) {
         registry.add(name, [name] { return load_module(name); });
     }
     if (mpi::borrows()) registry.add("mpi", mpi::make_backend);
-    registry.add("cpu", [cpu_threads] { return std::make_unique<CpuBackend>(cpu_threads); });
+    registry.add("cpu", [cpu_threads] { return cpu::make_backend(cpu_threads); });
     return registry;
 }
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <bit>
-#include <numeric>
+#include <ranges>
 
 #include "base/error.h"
 #include "base/log.h"
@@ -64,8 +64,7 @@ public:
             positions[index] = vision_.position_of(column, row);
             infos[index] = {index, 0, real - 1};
         }
-        std::vector<int32_t> pages(page_columns(most_tokens_));
-        std::ranges::iota(pages, 0);
+        const std::vector<int32_t> pages(std::from_range, std::views::iota(0, page_columns(most_tokens_)));
         write("pixels", pixels);
         write("ids", ids);
         write("weights", weights);

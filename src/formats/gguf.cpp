@@ -193,7 +193,9 @@ struct Gguf::Shard {
     Shard(std::string file_path, std::span<const std::byte> contents) : path(std::move(file_path)) { read(contents); }
 
     explicit Shard(std::string file_path) : path(std::move(file_path)), file(std::make_shared<os::MappedFile>(path)) {
-        read(file->bytes());
+        header =
+            std::make_shared<os::Readable>(file->bytes().first(std::min<size_t>(file->bytes().size(), largest_header)));
+        read(header->bytes());
         place(file->bytes());
         file->release(file->bytes().first(header_size));
     }
@@ -255,6 +257,7 @@ struct Gguf::Shard {
 
     std::string path;
     std::shared_ptr<const os::MappedFile> file;
+    std::shared_ptr<const os::Readable> header;
     Metadata metadata;
     std::vector<PlacedTensor> tensors;
     size_t header_size = 0;
@@ -286,9 +289,10 @@ Gguf Gguf::open(const std::string& path) {
 Gguf Gguf::from_bytes(std::string bytes, const std::string& name) {
     Gguf model;
     model.path_ = name;
-    model.bytes_ = std::make_shared<const std::string>(std::move(bytes));
-    Shard shard(name, std::as_bytes(std::span(*model.bytes_)));
-    shard.place(std::as_bytes(std::span(*model.bytes_)));
+    const auto kept = std::make_shared<const std::string>(std::move(bytes));
+    model.bytes_ = kept;
+    Shard shard(name, std::as_bytes(std::span(*kept)));
+    shard.place(std::as_bytes(std::span(*kept)));
     require(shard.count == 1, name, " is one shard of ", shard.count);
     model.add(shard);
     model.standardise();
@@ -316,6 +320,7 @@ void Gguf::standardise() {
 
 void Gguf::add(Shard& shard) {
     if (shard.index == 0) metadata_ = std::move(shard.metadata);
+    if (shard.index == 0 && shard.header) bytes_ = shard.header;
     shard_paths_.push_back(shard.path);
     if (shard.file) files_.push_back(shard.file);
     for (auto& [tensor, offset] : shard.tensors) {

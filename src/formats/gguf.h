@@ -33,7 +33,7 @@ struct GgufTensor {
     std::string name;
     Type type = Type::F32;
     Extents extents{1, 1, 1, 1};      ///< all positive; a row is a whole number of blocks
-    std::span<const std::byte> data;  ///< in the mapped file, aligned to 8 bytes at least
+    std::span<const std::byte> data;  ///< in the mapped file, aligned to 8 bytes at least; see os::Readable
 
     [[nodiscard]] int64_t rows() const { return extents[1] * extents[2] * extents[3]; }
     [[nodiscard]] int64_t elements() const { return extents[0] * rows(); }
@@ -97,7 +97,7 @@ private:
     std::map<std::string, size_t, std::less<>> positions_;
     std::map<std::string, uint32_t, std::less<>> unknown_types_;
     MappedFiles files_;
-    std::shared_ptr<const std::string> bytes_;
+    std::shared_ptr<const void> bytes_;  ///< keeps what the metadata points into
 };
 
 }  // namespace millrace

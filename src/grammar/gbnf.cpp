@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/parse.h"
 #include "base/printable.h"
 #include "grammar/characters.h"
 #include "grammar/token_trie.h"
@@ -153,8 +154,7 @@ private:
         const size_t width = read == 'x' ? 2 : read == 'u' ? 4 : read == 'U' ? 8 : 0;
         const std::string_view digits = take(width);
         uint32_t code = 0;
-        if (width == 0 || digits.size() < width ||
-            std::from_chars(digits.begin(), digits.begin() + width, code, 16).ptr != digits.begin() + width ||
+        if (width == 0 || digits.size() < width || parse_number(digits.substr(0, width), code, 16).length != width ||
             code > 0x10FFFF || (code >= 0xD800 && code < 0xE000)) {
             refuse("an escape is unknown or wrong");
         }

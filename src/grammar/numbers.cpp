@@ -23,7 +23,8 @@ Units power_of_ten(int exponent) { return exponent == 0 ? 1 : 10 * power_of_ten(
 
 std::string decimal(double number) {
     std::array<char, 400> digits{};
-    return {digits.data(), std::to_chars(digits.begin(), digits.end(), number, std::chars_format::fixed).ptr};
+    return {digits.data(),
+            std::to_chars(digits.data(), digits.data() + digits.size(), number, std::chars_format::fixed).ptr};
 }
 
 int places_of(const Json& number) {

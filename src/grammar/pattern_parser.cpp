@@ -1,9 +1,9 @@
 #include "grammar/pattern_parser.h"
 
-#include <charconv>
 #include <utility>
 
 #include "base/error.h"
+#include "base/parse.h"
 #include "text/unicode_property.h"
 #include "text/utf8.h"
 
@@ -170,7 +170,7 @@ private:
     char32_t code(size_t width) {
         uint32_t value = 0;
         const std::string_view digits = rest_.substr(0, width);
-        if (digits.size() < width || std::from_chars(digits.begin(), digits.end(), value, 16).ptr != digits.end()) {
+        if (digits.size() < width || parse_number(digits, value, 16).length != digits.size()) {
             refuse("a bad escape");
         }
         rest_.remove_prefix(width);
@@ -179,7 +179,7 @@ private:
 
     int64_t count(int64_t fallback) {
         uint64_t value = fallback;
-        rest_.remove_prefix(std::from_chars(rest_.begin(), rest_.end(), value).ptr - rest_.begin());
+        rest_.remove_prefix(parse_number(rest_, value).length);
         return static_cast<int64_t>(std::min<uint64_t>(value, endless));
     }
 

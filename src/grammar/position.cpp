@@ -1,15 +1,14 @@
 #include "grammar/position.h"
 
-#include <charconv>
 #include <utility>
+#include "base/parse.h"
 
 namespace millrace::grammar {
 namespace {
 
 std::optional<double> number_in(const std::string& text) {
     double number = 0;
-    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-    return error == std::errc() && end == text.data() + text.size() ? std::optional(number) : std::nullopt;
+    return parse_number(text, number).is_all_of(text) ? std::optional(number) : std::nullopt;
 }
 
 bool is_space(int letter) { return letter == ' ' || letter == '\n' || letter == '\t'; }

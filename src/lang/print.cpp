@@ -67,7 +67,7 @@ std::string bare(const std::string& text) { return text.starts_with('(') ? text.
 std::string float_literal(float value) {
     require(std::isfinite(value), "a kernel's literal must be finite");
     std::array<char, 32> digits{};
-    std::string text(digits.data(), std::to_chars(digits.begin(), digits.end(), value).ptr);
+    std::string text(digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), value).ptr);
     text += text.find_first_of(".e") == std::string::npos ? ".0f" : "f";
     return text.starts_with('-') ? cat('(', text, ')') : text;
 }
@@ -75,7 +75,10 @@ std::string float_literal(float value) {
 std::string unsigned_literal(uint32_t value) {
     if (value < 1U << 20) return cat(value, 'u');
     std::array<char, 8> digits{};
-    return cat("0x", std::string_view(digits.data(), std::to_chars(digits.begin(), digits.end(), value, 16).ptr), 'u');
+    return cat(
+        "0x",
+        std::string_view(digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), value, 16).ptr),
+        'u');
 }
 
 class Printer {

@@ -1,3 +1,8 @@
+if(EMSCRIPTEN)
+    set(NOT_IN_BROWSER decode)
+    millrace_component(media USES base)
+    return()
+endif()
 foreach(name turbojpeg png16 webpdemux webp)
     find_library(${name}_library NAMES ${name} lib${name} REQUIRED)
     list(APPEND decoders ${${name}_library})

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "base/error.h"
+#include "base/mapped_file.h"
 #include "quant/codes.h"
 
 namespace millrace::models {
@@ -13,7 +14,7 @@ namespace {
 std::vector<float> values(const Gguf& file, const std::string& name, int64_t columns, int64_t rows = 1) {
     const GgufTensor& tensor = file.tensor(name, {columns, rows});
     std::vector<float> result(tensor.elements());
-    quant::dequantize(tensor.type, tensor.data.data(), tensor.elements(), result.data());
+    quant::dequantize(tensor.type, os::Readable(tensor.data).data(), tensor.elements(), result.data());
     return result;
 }
 

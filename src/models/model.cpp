@@ -1,10 +1,11 @@
 #include "models/model.h"
 
 #include <algorithm>
-#include <charconv>
 #include <utility>
 
 #include "base/error.h"
+#include "base/mapped_file.h"
+#include "base/parse.h"
 #include "models/network.h"
 
 namespace millrace::models {
@@ -48,7 +49,7 @@ bool is_another_part(std::string_view name, int layers, int blocks) {
     if (std::ranges::any_of(parts, [&](const char* part) { return name.starts_with(part); })) return true;
     constexpr std::string_view block = "blk.";
     int index = -1;
-    if (name.starts_with(block)) std::from_chars(name.begin() + block.size(), name.end(), index);
+    if (name.starts_with(block)) parse_number(name.substr(block.size()), index);
     return index >= layers && index < blocks;
 }
 
@@ -148,8 +149,9 @@ const GgufTensor& Model::rearranged(const GgufTensor& tensor, std::string_view l
     const std::string name = cat(tensor.name, "'s ", label);
     auto& [result, bytes] = gathered_[name];
     if (!result.data.empty()) return result;
+    const os::Readable original(tensor.data);
     const formats::LazyTensor changed =
-        change(formats::view_rows(tensor.type, tensor.extents, tensor.data.data(), nullptr));
+        change(formats::view_rows(tensor.type, tensor.extents, original.data(), nullptr));
     const size_t row_bytes = changed.row_bytes();
     bytes.resize(changed.rows() * row_bytes);
     for (int64_t row = 0; row < changed.rows(); ++row) changed.read(row, &bytes[row * row_bytes]);

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/mapped_file.h"
 #include "quant/codes.h"
 
 namespace millrace::models {
@@ -48,7 +49,7 @@ const GgufTensor& Scope::plain_tensor(std::string_view name, int columns, int ro
 std::vector<float> Scope::values(std::string_view name, int columns, int rows) const {
     const GgufTensor& tensor = plain_tensor(name, columns, rows);
     std::vector<float> values(tensor.elements());
-    quant::dequantize(tensor.type, tensor.data.data(), tensor.elements(), values.data());
+    quant::dequantize(tensor.type, os::Readable(tensor.data).data(), tensor.elements(), values.data());
     return values;
 }
 

@@ -71,9 +71,10 @@ float Scheme::scale_value(int8_t scale) const {
 }
 
 const Scheme& scheme(Type type) {
-    const auto* found = std::ranges::find(schemes, type, &NamedScheme::type);
-    if (found == schemes.end()) fail(info(type).name, " is not a quantised type");
-    return found->scheme;
+    for (const NamedScheme& named : schemes) {
+        if (named.type == type) return named.scheme;
+    }
+    fail(info(type).name, " is not a quantised type");
 }
 
 void dequantize(Type type, const std::byte* blocks, int64_t count, float* out) {

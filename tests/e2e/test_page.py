@@ -8,12 +8,13 @@ from pathlib import Path
 
 import pytest
 import scripted_model
+from chromium import launch_options
 from gguf_files import write_gguf
 from playwright.sync_api import Browser, Locator, Page, expect, sync_playwright
 from serving import TOOLS_TEMPLATE, Server, serve, wait_for
 from vision_checkpoints import Seeing, picture
 
-from harness import Millrace, missing
+from harness import Millrace
 
 HTML = [
     "<script>window.ran = 1</script>",
@@ -33,11 +34,8 @@ expect.set_options(timeout=60_000)
 
 @pytest.fixture(scope="module")
 def browser() -> Iterator[Browser]:
-    program = shutil.which("chromium") or missing("there is no chromium")
-    # Playwright itself turns off background networking, updates and reports. No name resolves, either.
-    quiet = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--disable-gpu"]
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=quiet)
+        yield playwright.chromium.launch(**launch_options("--disable-gpu"))
 
 
 @pytest.fixture(scope="module")

@@ -121,3 +121,11 @@ def test_a_c_program_runs_with_the_library(package, wine, model):
     subprocess.run([compiler, ROOT / "examples/chat/chat.c", "-o", program, *flags], check=True)
     done = subprocess.run([*wine, program, model, QUESTION], stdin=subprocess.DEVNULL, capture_output=True, text=True)
     assert "Paris" in done.stdout, done.stderr
+
+
+def test_a_converted_copy_is_private(windows, tmp_path):
+    """Wine shows a file's access list as its mode."""
+    write_llama(tmp_path / "checkpoint")
+    windows("quantize", on_drive(tmp_path / "checkpoint"), on_drive(tmp_path / "copy.gguf"), "F16")
+    assert (tmp_path / "copy.gguf").stat().st_mode & 0o077 == 0
+    windows("inspect", on_drive(tmp_path / "copy.gguf"))

@@ -2,6 +2,7 @@
 #include <io.h>
 
 #include <algorithm>
+#include <array>
 #include <memory>
 #include <utility>
 
@@ -21,10 +22,35 @@ using win32::native_path;
 using Handle = std::unique_ptr<void, decltype(&CloseHandle)>;
 
 /// As on other systems, an open file can be read, written, renamed and deleted by others. Null on failure.
-Handle open(const std::string& path, DWORD access, DWORD creation = OPEN_EXISTING) {
+Handle open(const std::string& path, DWORD access, DWORD creation = OPEN_EXISTING, void* permissions = nullptr) {
+    SECURITY_ATTRIBUTES attributes{sizeof attributes, permissions, FALSE};
     HANDLE file = CreateFileW(native_path(path).c_str(), access, FILE_SHARE_READ | FILE_SHARE_WRITE | FILE_SHARE_DELETE,
-                              nullptr, creation, access == 0 ? FILE_FLAG_BACKUP_SEMANTICS : 0, nullptr);
+                              &attributes, creation, access == 0 ? FILE_FLAG_BACKUP_SEMANTICS : 0, nullptr);
     return {file == INVALID_HANDLE_VALUE ? nullptr : file, CloseHandle};
+}
+
+using Permissions = std::unique_ptr<void, decltype(&LocalFree)>;
+
+/// For this user and the system alone, whatever the folder would hand down.
+Permissions private_permissions(std::string_view path) {
+    HANDLE opened = nullptr;
+    check(OpenProcessToken(GetCurrentProcess(), TOKEN_QUERY, &opened), "write", path);
+    const Handle token(opened, CloseHandle);
+    struct {
+        TOKEN_USER user;
+        std::array<std::byte, SECURITY_MAX_SID_SIZE> room;
+    } found{};
+    DWORD size = 0;
+    char* user = nullptr;
+    check(GetTokenInformation(opened, TokenUser, &found, sizeof found, &size) &&
+              ConvertSidToStringSidA(found.user.User.Sid, &user),
+          "write", path);
+    const std::string rules = cat("D:P(A;;FA;;;", user, ")(A;;FA;;;SY)");
+    LocalFree(user);
+    void* permissions = nullptr;
+    check(ConvertStringSecurityDescriptorToSecurityDescriptorA(rules.c_str(), SDDL_REVISION_1, &permissions, nullptr),
+          "write", path);
+    return {permissions, LocalFree};
 }
 
 /// To ask about a file or a folder.
@@ -200,11 +226,14 @@ Descriptor::Descriptor(const std::string& path, int flags)
                             flags & O_APPEND, "open", path)) {}
 
 // Who may read a file follows from its folder here.
-AtomicFile::AtomicFile(std::string path, const std::vector<std::string>& /*sources*/)
+AtomicFile::AtomicFile(std::string path, const std::vector<std::string>& sources)
     : path_(std::move(path)), partial_path_(system::partial_path_for(path_)), named_(true) {
     require(!exists(path_) || system::status_of(path_).is_regular, "cannot write ", path_,
             ": it is not a regular file");
-    number_ = descriptor_of(open(partial_path_, GENERIC_WRITE, CREATE_ALWAYS), 0, "write", path_);
+    // Few files on Windows may be read by everyone, so all count as private.
+    const Permissions permissions =
+        sources.empty() && !exists(path_) ? Permissions(nullptr, LocalFree) : private_permissions(path_);
+    number_ = descriptor_of(open(partial_path_, GENERIC_WRITE, CREATE_ALWAYS, permissions.get()), 0, "write", path_);
 }
 
 AtomicFile::~AtomicFile() {

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <windows.h>
+// It must come after windows.h.
+#include <sddl.h>
 
 #include <string>
 #include <string_view>

@@ -129,6 +129,19 @@ DeviceInfo describe() {
 
 std::unique_ptr<Device> open(int threads) { return std::make_unique<Host>(threads); }
 
+std::unique_ptr<Backend> make_backend(int threads) {
+    struct OneDevice final : Backend {
+        explicit OneDevice(int count) : threads(count) {}
+        std::vector<DeviceInfo> devices() override { return {describe()}; }
+        std::unique_ptr<Device> open(size_t /*index*/, const DeviceInfo& /*info*/) override {
+            return cpu::open(threads);
+        }
+
+        int threads;
+    };
+    return std::make_unique<OneDevice>(threads);
+}
+
 std::shared_ptr<Buffer> wrap(std::span<const std::byte> bytes, std::shared_ptr<const void> owner) {
     return std::make_shared<HostBuffer>(std::span(const_cast<std::byte*>(bytes.data()), bytes.size()),
                                         std::move(owner));

@@ -5,7 +5,7 @@
 #include <span>
 
 #include "base/thread_pool.h"
-#include "device/device.h"
+#include "device/backend.h"
 
 /// The host as a device, linked into the program. Its commands are host functions, and each call on its stream has
 /// finished when it returns.
@@ -16,6 +16,9 @@ DeviceInfo describe();
 
 /// 0 threads stands for `default_threads()`.
 std::unique_ptr<Device> open(int threads = 0);
+
+/// The back end whose one device that is.
+std::unique_ptr<Backend> make_backend(int threads);
 
 /// A buffer over memory that is already there, such as a mapped file, which it must not then be used to write.
 /// The buffer holds on to `owner`.

@@ -172,7 +172,7 @@ private:
 
     std::vector<F32> slice_of(const Row& row) const {
         std::vector<F32> values;
-        for (int q = 0; q < shape_.vec4s; ++q) values.append_range(row.load4(vec4(q), shape_.width() / 4));
+        for (int q = 0; q < shape_.vec4s; ++q) append(values, row.load4(vec4(q), shape_.width() / 4));
         return values;
     }
 

@@ -35,6 +35,12 @@ std::vector<T> values_of(const std::vector<Var<T>>& variables) {
     return {variables.begin(), variables.end()};
 }
 
+/// In place of append_range, which libc++ has only for what can be assigned to.
+template <class T, class Range>
+void append(std::vector<T>& values, const Range& more) {
+    for (const T& value : more) values.push_back(value);
+}
+
 template <class T>
 void assign(std::vector<Var<T>>& variables, const std::vector<T>& values) {
     for (size_t i = 0; i < values.size(); ++i) variables[i] = values[i];

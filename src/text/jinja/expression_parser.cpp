@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 
+#include "base/parse.h"
 #include "formats/metadata.h"
 
 namespace millrace::jinja {
@@ -146,7 +146,7 @@ Node ExpressionParser::primary() {
 Node ExpressionParser::number() {
     const auto read = [&](auto value) {
         const std::string_view digits = peek().text;
-        if (std::from_chars(digits.begin(), digits.end(), value).ec != std::errc()) refuse("a number within 64 bits");
+        if (!parse_number(digits, value).is_valid) refuse("a number within 64 bits");
         take();
         return constant(value);
     };

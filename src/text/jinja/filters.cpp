@@ -8,6 +8,7 @@
 #include <unordered_map>
 
 #include "base/json.h"
+#include "base/parse.h"
 #include "formats/metadata.h"
 #include "text/jinja/operators.h"
 #include "text/jinja/printing.h"
@@ -36,8 +37,7 @@ std::optional<Number> parsed(const Value& string) {
     std::string_view text = stripped.text();
     if (text.starts_with('+')) text.remove_prefix(1);
     Number number = 0;
-    const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
-    return error == std::errc() && end == text.end() ? std::optional(number) : std::nullopt;
+    return parse_number(text, number).is_all_of(text) ? std::optional(number) : std::nullopt;
 }
 
 /// Takes a part of an item by a path such as "function.name", as the `attribute` argument of many filters does.
@@ -240,8 +240,9 @@ Value round(Self self, Rest rest) {
     // Through decimal digits, as Python does: scaling first would round twice.
     std::array<char, 400> digits{};
     double rounded = 0;
-    const auto written = std::to_chars(digits.begin(), digits.end(), self.real(), std::chars_format::fixed, precision);
-    std::from_chars(digits.data(), written.ptr, rounded);
+    const auto written =
+        std::to_chars(digits.data(), digits.data() + digits.size(), self.real(), std::chars_format::fixed, precision);
+    parse_number({digits.data(), written.ptr}, rounded);
     return rounded;
 }
 

@@ -1,9 +1,9 @@
 #include "text/jinja/lexer.h"
 
 #include <algorithm>
-#include <charconv>
 #include <utility>
 
+#include "base/parse.h"
 #include "text/jinja/budget.h"
 #include "text/jinja/strings.h"
 #include "text/utf8.h"
@@ -207,7 +207,7 @@ private:
     size_t read_code(std::string& text, size_t width, int base) {
         const std::string_view digits = rest().substr(0, width);
         uint32_t code = 0;
-        const size_t count = std::from_chars(digits.begin(), digits.end(), code, base).ptr - digits.begin();
+        const size_t count = parse_number(digits, code, base).length;
         if (code > 0x10FFFF || (code >= 0xD800 && code < 0xE000)) refuse("an escape in a string is no character");
         if (count > 0) append_character(text, code);
         at_ += count;

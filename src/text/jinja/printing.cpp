@@ -8,6 +8,7 @@
 #include <cmath>
 #include <cstdio>
 
+#include "base/parse.h"
 #include "text/utf8.h"
 
 namespace millrace::jinja {
@@ -21,7 +22,8 @@ std::string real_text(double number) {
     const bool is_fixed = size == 0 || (size >= 1e-4 && size < 1e16);
     std::array<char, 40> digits{};
     const auto format = is_fixed ? std::chars_format::fixed : std::chars_format::scientific;
-    const std::string text(digits.data(), std::to_chars(digits.begin(), digits.end(), number, format).ptr);
+    const std::string text(digits.data(),
+                           std::to_chars(digits.data(), digits.data() + digits.size(), number, format).ptr);
     return is_fixed && !text.contains('.') ? text + ".0" : text;
 }
 
@@ -291,7 +293,7 @@ Value brace_formatted(const Value& pattern, const Arguments& arguments) {
         if (is_doubled) continue;
         const std::string_view field = std::string_view(text).substr(at + 1, close - at - 1);
         size_t position = field.empty() ? used++ : SIZE_MAX;
-        std::from_chars(field.begin(), field.end(), position);
+        parse_number(field, position);
         spend(arguments.named.size());
         const Value value = arguments.get(position, field, Value());
         const bool is_known = value.is_defined() || position < arguments.positional.size();

@@ -36,7 +36,7 @@ Capabilities capabilities_of(WGPUAdapter adapter) {
     return result;
 }
 
-StandardBackend::StandardBackend() : instance_(wgpuCreateInstance(nullptr)) {
+StandardBackend::StandardBackend(size_t memory) : memory_(memory), instance_(wgpuCreateInstance(nullptr)) {
     require(instance_ != nullptr, "WebGPU could not start");
     const WGPURequestAdapterOptions options{.featureLevel = WGPUFeatureLevel_Core,
                                             .powerPreference = WGPUPowerPreference_HighPerformance};
@@ -53,8 +53,7 @@ std::vector<DeviceInfo> StandardBackend::devices() {
     WGPUAdapterInfo about{};
     wgpuAdapterGetInfo(adapter_.get(), &about);
     const Capabilities capabilities = capabilities_of(adapter_.get());
-    // The standard tells nothing of memory, so an adapter is taken to hold two of its largest buffers, up to 4 GiB.
-    const size_t memory = 2 * std::min(capabilities.max_buffer, size_t{2} << 30);
+    const size_t memory = memory_ > 0 ? memory_ : 2 * std::min(capabilities.max_buffer, size_t{2} << 30);
     DeviceInfo info{.description = std::string(text_of(about.device)),
                     .driver = cat("WebGPU ", text_of(about.description)),
                     .identity = cat(about.vendorID),

@@ -13,12 +13,15 @@ std::unique_ptr<Device> open_device(WGPUAdapter adapter, const DeviceInfo& info,
 /// The adapter that the standard's interface offers.
 class StandardBackend final : public Backend {
 public:
-    StandardBackend();
+    /// The standard tells nothing of memory. With 0, an adapter is taken to hold two of its largest buffers, up to 4
+    /// GiB.
+    explicit StandardBackend(size_t memory = 0);
 
     std::vector<DeviceInfo> devices() override;
     std::unique_ptr<Device> open(size_t index, const DeviceInfo& info) override;
 
 private:
+    size_t memory_;
     InstanceHandle instance_;
     AdapterHandle adapter_;
 };

@@ -42,7 +42,7 @@ Rounded round_block(Kernel& k, const CacheLayout& layout, const std::vector<F32>
             own[0] += value * code;
             own[1] += code * code;
         }
-        sums.append_range(values_of(own));
+        append(sums, values_of(own));
     }
     sums = k.reduce(sums, lanes, Kernel::add);
     Var<F32> scale("scale", sums[0] / max(sums[1], 1.0F));
@@ -94,7 +94,7 @@ U32 KvCache::scale_bits(U32 word, U32 index, int span, int reach) const {
 std::vector<F32> KvCache::floats(const std::vector<U32>& fetched, U32 index, int span, int reach) const {
     std::vector<F32> values;
     if (!layout_.quantized()) {
-        for (const U32& word : fetched) values.append_range(std::array{low_half(word), high_half(word)});
+        for (const U32& word : fetched) append(values, std::array{low_half(word), high_half(word)});
         return values;
     }
     const F32 scale = low_half(scale_bits(fetched.back(), index, span, reach));

@@ -183,7 +183,7 @@ private:
 
     void start(Words prepared) {
         for (int vec4 = 0; vec4 < 2 * schedule_.heads; ++vec4) {
-            queries_.append_range(floats_of(prepared.load_vec4(lane_ * 2 + (vec4 / 2 * width_ / 4 + vec4 % 2))));
+            append(queries_, floats_of(prepared.load_vec4(lane_ * 2 + (vec4 / 2 * width_ / 4 + vec4 % 2))));
         }
         const Bool leads = k_.let("leads", team_ == 0 && split_ == 0 && !padding_);
         sums_ = k_.vars<F32>("sum", 8 * schedule_.heads, 0.0F);

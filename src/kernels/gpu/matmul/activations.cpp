@@ -54,7 +54,7 @@ std::vector<Four> ActivationQuantizer::fetch_span(const Kernel& k, U32 row, U32 
     std::vector<Four> fetched;
     const int vec4s = span(k) / 4;
     for (int q = 0; q < vec4s; ++q) {
-        fetched.append_range(source_.fetch4(row, index * vec4s + q, reach * vec4s));
+        append(fetched, source_.fetch4(row, index * vec4s + q, reach * vec4s));
         if (weight_) fetched.push_back(weight_[0].load4(index * vec4s + q, reach * vec4s));
     }
     return fetched;

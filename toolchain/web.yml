@@ -1,0 +1,4 @@
+# The compiler for the browser.
+channels: [conda-forge]
+dependencies:
+  - emscripten=4.0.9
