@@ -98,17 +98,17 @@ def in_12_gib(twin: str, *peer_flags: object) -> Case:
 
 PUBLISHED = {twin: shape for twin, shape in SHAPES.items() if not twin.startswith("small-") and not shape.mtp}
 CASES = (
-    {twin: Case(twin) for twin in PUBLISHED}
-    | {
-        f"{twin}-deep": Case(twin, bench(depths=str(min(DEEP, shape.context - 512)), repeats=3))
+    # The deep context comes first, and so wakes the card for the short tests.
+    {
+        twin: Case(twin, bench(depths=f"{min(DEEP, shape.context - 640)},0", repeats=2))
         for twin, shape in PUBLISHED.items()
     }
     | {
         "llama-8b": Case("llama-8b", bench("48,200,512", repeats=9)),
-        "llama-8b-deep": Case("llama-8b", bench(depths="8192")),
+        "llama-8b-deep": Case("llama-8b", bench(depths="8192", repeats=2)),
         "llama-8b-deepest": Case("llama-8b", bench(depths="65536", repeats=2)),
-        "gemma4-26b-a4b-deep": Case("gemma4-26b-a4b", bench(depths="32768", repeats=3)),
-        "qwen35-35b-a3b-deep": Case("qwen35-35b-a3b", bench(depths="32768", repeats=3)),
+        "gemma4-26b-a4b": Case("gemma4-26b-a4b", bench(depths="32768,0", repeats=2)),
+        "qwen35-35b-a3b": Case("qwen35-35b-a3b", bench(depths="32768,0", repeats=2)),
         "batches": Case("llama-8b", batched(4, 8, 16, 32, 64)),
         "moe-batches": Case("qwen3-30b-a3b", batched(16)),
         "plain": Case("llama-8b", remark="no matrix units", changes={"matrices": False, "peer_matrices": False}),

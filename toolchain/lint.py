@@ -23,6 +23,16 @@ INCLUDE_FOLDERS = [ROOT / "src", ROOT / "tests", ROOT / "include"]
 MINGW = TOOLCHAIN / "windows-x86_64"
 # With clang-tidy's options for each. A file is checked as the last of these that has it compiles it.
 BUILDS = {
+    "build-web": [
+        f"--extra-arg={option}"
+        for sysroot in TOOLCHAIN.glob("web/lib/emscripten-*/cache/sysroot")
+        for option in (
+            "--target=wasm64-unknown-emscripten",
+            f"--sysroot={sysroot}",
+            f"-isystem{sysroot}/include/compat",
+        )
+    ]
+    + ["--removed-arg=-sMEMORY64"],
     "build-windows-x86_64": [
         f"--extra-arg=-isystem{folder}"
         for pattern in ("lib/gcc/*mingw32/*/include/c++", "lib/gcc/*mingw32/*/include/c++/*mingw32")
@@ -123,6 +133,7 @@ def main() -> None:
         "mypy": passes("mypy", [f"--python-executable={TOOLCHAIN}/test/bin/python"], typed),
         "biome": passes("biome", ["check", "--error-on-warnings"], page),
         "tsc": passes("tsc", ["--project"], [ROOT / "page"] if page else []),
+        "tsc, on web": passes("tsc", ["--project"], [ROOT / "web"] if page else []),
         "clang-tidy": tidy_all_pass(native),
     }
     if failed := [tool for tool, passed in results.items() if not passed]:

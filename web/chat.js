@@ -1,7 +1,8 @@
 // The static page. `?model=URL` fills in the model, and `temperature` and `maxTokens` set those.
-import { forgetDownloads, load, whyUnsupported } from "./millrace.js";
+
 import { byId, element, isSendKey } from "../page/dom.js";
 import { showMarkdown } from "../page/markdown.js";
+import { forgetDownloads, load, whyUnsupported } from "./millrace.js";
 
 const query = new URLSearchParams(location.search);
 const settings = Object.fromEntries(
@@ -110,11 +111,11 @@ byId("composer", HTMLFormElement).onsubmit = (event) => {
   event.preventDefault();
   if (input.value.trim() && !send.hidden && model) run(answer);
 };
-input.onkeydown = (event) => {
+input.addEventListener("keydown", (event) => {
   if (!isSendKey(event)) return;
   event.preventDefault();
   send.click();
-};
+});
 byId("open", HTMLButtonElement).onclick = () => file.click();
 file.onchange = () => file.files?.length && open([...file.files]);
 stop.onclick = () => running.abort();

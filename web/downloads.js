@@ -13,11 +13,14 @@ export async function download(url, onProgress, signal) {
       signal?.throwIfAborted();
       throw new Error(`cannot download ${url}: its server is out of reach, or does not allow other sites`, { cause });
     });
-    if (!response.ok || !response.body) throw new Error(`cannot download ${url}: the server answered ${response.status}`);
+    if (!response.ok || !response.body)
+      throw new Error(`cannot download ${url}: the server answered ${response.status}`);
     await cache.put(url, new Response(response.body.pipeThrough(counter(response, onProgress)))).catch((cause) => {
       signal?.throwIfAborted();
       const isFull = cause.name === "QuotaExceededError";
-      throw new Error(isFull ? `the browser has no room to keep ${url}` : `the download of ${url} broke off`, { cause });
+      throw new Error(isFull ? `the browser has no room to keep ${url}` : `the download of ${url} broke off`, {
+        cause,
+      });
     });
   }
   const blob = await /** @type {Response} */ (await cache.match(url)).blob();

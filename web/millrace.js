@@ -1,7 +1,8 @@
 // The functions of millrace.d.ts.
 /** @import * as Api from "./millrace.js" */
-import { download } from "./downloads.js";
+
 import { Connection } from "./connection.js";
+import { download } from "./downloads.js";
 
 export { forgetDownloads } from "./downloads.js";
 

@@ -9,7 +9,7 @@ starting.catch(giveUp);
 /** @type {Map<number, {stopped?: boolean}>} */
 const requests = new Map();
 
-onmessage = async ({ data: { id, name, request } }) => {
+self.onmessage = async ({ data: { id, name, request } }) => {
   const engine = await starting;
   if (!name) return Object.assign(requests.get(id) ?? {}, { stopped: true });
   if (request.files) {

@@ -110,7 +110,13 @@ def test_embeddings(millrace: Millrace, minilm: str) -> None:
         assert server.ok("/api/embed", {"input": texts})["embeddings"][0] == pytest.approx(cat, abs=1e-3)
         assert server.ok("/api/embeddings", {"prompt": texts[0]})["embedding"] == pytest.approx(cat, abs=1e-3)
         assert server.call(CHAT, {"messages": QUESTION})[0] == 400
-        own = server.ok("/tokenize", {"content": texts[0], "add_special": True})["tokens"]
+
+
+def test_token_ids_of_another_vocabulary_are_not_embedded(millrace: Millrace, minilm: str) -> None:
+    with serve(millrace, minilm) as server:
+        embed = server.client().embeddings.create
+        cat = embed(model="any", input="A cat sleeps.").data[0].embedding
+        own = server.ok("/tokenize", {"content": "A cat sleeps.", "add_special": True})["tokens"]
         assert embed(model="any", input=[own]).data[0].embedding == pytest.approx(cat, abs=1e-3)
         for foreign in (own[1:-1], [32, 8415, 72490, 13]):
             with pytest.raises(openai.BadRequestError, match="send text"):

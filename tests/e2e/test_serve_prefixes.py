@@ -65,3 +65,15 @@ def test_after_twelve_tool_steps_a_new_turn_reuses_all_up_to_the_last_one(
             before = length
         length, cached = ask([*chat, {"role": "assistant", "content": "Done."}, *user("Now mend it.")])
         assert first - opening <= cached < first + opening, "the steps lost their reasoning, and all before them stays"
+
+
+@pytest.mark.parametrize("shape", ["small-llama", "small-granitehybrid"])
+def test_more_chats_than_sequences_take_turns_and_keep_their_prefixes(
+    millrace: Millrace, tmp_path: Path, shape: str
+) -> None:
+    with serve(millrace, twin(tmp_path, shape), "-c", 16384, "-np", 4) as server:
+        for turn in range(2):
+            for chat in range(24):
+                prompt = f"Chat {chat}. " * 30 + "And then? " * turn
+                usage = server.ok("/v1/completions", {"prompt": prompt, "max_tokens": 2})["usage"]
+                assert turn == 0 or usage["prompt_tokens_details"]["cached_tokens"] >= 0.9 * usage["prompt_tokens"]

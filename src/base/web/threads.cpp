@@ -6,6 +6,7 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <chrono>
 #include <memory>
@@ -47,15 +48,18 @@ EM_ASYNC_JS(void, js_wait, (double key, double milliseconds), {
 
 namespace {
 
-constexpr size_t stack_bytes = 4 << 20;
 constexpr uintptr_t event_key = 0;
 constexpr uintptr_t turn_key = 1;
 constexpr double forever = -1;
 
+struct alignas(16) Stack {
+    std::array<std::byte, 4 << 20> bytes;
+};
+
 struct Thread {
     void* (*work)(void*);
     void* argument;
-    std::unique_ptr<std::max_align_t[]> stack;  // NOLINT(modernize-avoid-c-arrays)
+    std::unique_ptr<Stack> stack = std::make_unique_for_overwrite<Stack>();
     bool ended = false;
     bool detached = false;
 };
@@ -94,7 +98,7 @@ extern "C" {
 /// It has no frame in linear memory, since it leaves the stack on which it was called.
 EMSCRIPTEN_KEEPALIVE void millrace_run_thread(void* started) {
     auto* thread = static_cast<Thread*>(started);
-    _emscripten_stack_restore(key_of(thread->stack.get()) + stack_bytes);
+    _emscripten_stack_restore(key_of(thread->stack.get() + 1));
     thread->work(thread->argument);
     _emscripten_stack_restore(emscripten_stack_get_base());
     thread->ended = true;
@@ -102,9 +106,7 @@ EMSCRIPTEN_KEEPALIVE void millrace_run_thread(void* started) {
 }
 
 int __wrap_pthread_create(pthread_t* id, const pthread_attr_t* /*attributes*/, void* (*work)(void*), void* argument) {
-    constexpr size_t units = stack_bytes / sizeof(std::max_align_t);
-    // NOLINTNEXTLINE(modernize-avoid-c-arrays)
-    auto* thread = new Thread{work, argument, std::make_unique_for_overwrite<std::max_align_t[]>(units)};
+    auto* thread = new Thread{work, argument};
     *id = reinterpret_cast<pthread_t>(thread);
     js_start(thread);
     return 0;

@@ -52,12 +52,13 @@ val outcome_of(const val& promise) {
 /// Its callback runs in wgpuInstanceProcessEvents.
 struct Pending {
     val outcome;
+    WGPUDevice device;  ///< with whose release it is dropped
     std::function<void(const val& outcome)> callback;
 };
 std::list<Pending> pending;
 
-WGPUFuture later(const val& promise, std::function<void(const val&)> callback) {
-    pending.push_back({watch(promise), std::move(callback)});
+WGPUFuture later(WGPUDevice device, const val& promise, std::function<void(const val&)> callback) {
+    pending.push_back({watch(promise), device, std::move(callback)});
     return {};
 }
 
@@ -113,7 +114,6 @@ MILLRACE_PLAIN_OBJECT(ComputePipeline)
 MILLRACE_PLAIN_OBJECT(Instance)
 MILLRACE_PLAIN_OBJECT(PipelineLayout)
 MILLRACE_PLAIN_OBJECT(QuerySet)
-MILLRACE_PLAIN_OBJECT(Queue)
 MILLRACE_PLAIN_OBJECT(ShaderModule)
 
 struct WGPUAdapterImpl : Object {
@@ -154,13 +154,12 @@ struct WGPUBufferImpl : Object {
     std::vector<uint8_t> mapped;
 };
 
+struct WGPUQueueImpl : Object {
+    WGPUDevice device;
+};
+
 namespace {
 std::list<WGPUDeviceImpl> devices;
-
-WGPUDevice device_of(const val& owned) {
-    const auto found = std::ranges::find_if(devices, [&](const Object& device) { return device.js == owned["owner"]; });
-    return found == devices.end() ? nullptr : &*found;
-}
 }  // namespace
 
 WGPUInstance wgpuCreateInstance(const WGPUInstanceDescriptor* /*descriptor*/) {
@@ -183,7 +182,7 @@ WGPUFuture wgpuInstanceRequestAdapter(WGPUInstance instance, const WGPURequestAd
                                       WGPURequestAdapterCallbackInfo then) {
     const bool is_fast = options->powerPreference == WGPUPowerPreference_HighPerformance;
     const val wanted = object({{"powerPreference", val(is_fast ? "high-performance" : "low-power")}});
-    return later(instance->js.call<val>("requestAdapter", wanted), [=](const val& outcome) {
+    return later(nullptr, instance->js.call<val>("requestAdapter", wanted), [=](const val& outcome) {
         const bool found = outcome["value"].as<bool>();
         then.callback(found ? WGPURequestAdapterStatus_Success : WGPURequestAdapterStatus_Unavailable,
                       found ? new WGPUAdapterImpl{{outcome["value"]}, wanted} : nullptr, {}, then.userdata1,
@@ -227,15 +226,18 @@ WGPUFuture wgpuAdapterRequestDevice(WGPUAdapter adapter, const WGPUDeviceDescrip
         devices.push_back({{outcome["value"]}, wanted.uncapturedErrorCallbackInfo, wanted.deviceLostCallbackInfo});
         then.callback(WGPURequestDeviceStatus_Success, &devices.back(), {}, then.userdata1, then.userdata2);
     };
-    return later(adapter->js.call<val>("requestDevice", object({{"requiredLimits", limits}})), opened);
+    return later(nullptr, adapter->js.call<val>("requestDevice", object({{"requiredLimits", limits}})), opened);
 }
 
 void wgpuDeviceRelease(WGPUDevice device) {
     device->js.call<void>("destroy");
+    pending.remove_if([&](const Pending& one) { return one.device == device; });
     devices.remove_if([&](const WGPUDeviceImpl& other) { return &other == device; });
 }
 
-WGPUQueue wgpuDeviceGetQueue(WGPUDevice device) { return new WGPUQueueImpl{{device->js["queue"]}}; }
+WGPUQueue wgpuDeviceGetQueue(WGPUDevice device) { return new WGPUQueueImpl{{device->js["queue"]}, device}; }
+
+void wgpuQueueRelease(WGPUQueue queue) { delete queue; }
 
 WGPUBuffer wgpuDeviceCreateBuffer(WGPUDevice device, const WGPUBufferDescriptor* descriptor) {
     device->js.call<void>("pushErrorScope", val("out-of-memory"));
@@ -303,10 +305,8 @@ void wgpuCommandEncoderResolveQuerySet(WGPUCommandEncoder /*encoder*/, WGPUQuery
                                        uint32_t /*count*/, WGPUBuffer /*target*/, uint64_t /*offset*/) {}
 
 WGPUCommandEncoder wgpuDeviceCreateCommandEncoder(WGPUDevice device, const WGPUCommandEncoderDescriptor* /*unused*/) {
-    val encoder = device->js.call<val>("createCommandEncoder");
-    encoder.set("owner", device->js);
     ++device->encoders;
-    return new WGPUCommandEncoderImpl{{encoder}};
+    return new WGPUCommandEncoderImpl{{device->js.call<val>("createCommandEncoder")}};
 }
 
 void wgpuCommandEncoderCopyBufferToBuffer(WGPUCommandEncoder encoder, WGPUBuffer source, uint64_t from,
@@ -320,9 +320,7 @@ WGPUComputePassEncoder wgpuCommandEncoderBeginComputePass(WGPUCommandEncoder enc
 }
 
 WGPUCommandBuffer wgpuCommandEncoderFinish(WGPUCommandEncoder encoder, const WGPUCommandBufferDescriptor* /*unused*/) {
-    val commands = encoder->js.call<val>("finish");
-    commands.set("owner", encoder->js["owner"]);
-    return new WGPUCommandBufferImpl{{commands}};
+    return new WGPUCommandBufferImpl{{encoder->js.call<val>("finish")}};
 }
 
 void wgpuComputePassEncoderSetPipeline(WGPUComputePassEncoder pass, WGPUComputePipeline pipeline) {
@@ -342,11 +340,8 @@ void wgpuComputePassEncoderEnd(WGPUComputePassEncoder pass) { pass->js.call<void
 
 void wgpuQueueSubmit(WGPUQueue queue, size_t count, const WGPUCommandBuffer* commands) {
     queue->js.call<void>("submit", list(commands, count, [](WGPUCommandBuffer one) { return one->js; }));
-    for (size_t i = 0; i < count; ++i) {
-        WGPUDevice device = device_of(commands[i]->js);
-        --device->encoders;
-        device->destroy_released();
-    }
+    queue->device->encoders -= static_cast<int>(count);
+    queue->device->destroy_released();
 }
 
 void wgpuQueueWriteBuffer(WGPUQueue queue, WGPUBuffer buffer, uint64_t offset, const void* data, size_t size) {
@@ -354,7 +349,7 @@ void wgpuQueueWriteBuffer(WGPUQueue queue, WGPUBuffer buffer, uint64_t offset, c
 }
 
 WGPUFuture wgpuQueueOnSubmittedWorkDone(WGPUQueue queue, WGPUQueueWorkDoneCallbackInfo then) {
-    return later(queue->js.call<val>("onSubmittedWorkDone"), [then](const val& outcome) {
+    return later(queue->device, queue->js.call<val>("onSubmittedWorkDone"), [then](const val& outcome) {
         then.callback(failed(outcome) ? WGPUQueueWorkDoneStatus_Error : WGPUQueueWorkDoneStatus_Success, then.userdata1,
                       then.userdata2);
     });
@@ -364,7 +359,7 @@ uint64_t wgpuBufferGetSize(WGPUBuffer buffer) { return static_cast<uint64_t>(buf
 
 WGPUFuture wgpuBufferMapAsync(WGPUBuffer buffer, WGPUMapMode mode, size_t offset, size_t size,
                               WGPUBufferMapCallbackInfo then) {
-    return later(buffer->js.call<val>("mapAsync", number(mode), number(offset), number(size)),
+    return later(buffer->device, buffer->js.call<val>("mapAsync", number(mode), number(offset), number(size)),
                  [then](const val& outcome) {
                      then.callback(failed(outcome) ? WGPUMapAsyncStatus_Error : WGPUMapAsyncStatus_Success, {},
                                    then.userdata1, then.userdata2);
