@@ -5,7 +5,7 @@
 
 namespace millrace::lang {
 
-/// A module for Vulkan 1.2 that does what the program's GLSL does, and needs no shader compiler.
+/// A module for Vulkan 1.2 that needs no shader compiler.
 Source print_spirv(const Program& program, const Capabilities& capabilities, const Signature& signature);
 
 }  // namespace millrace::lang
