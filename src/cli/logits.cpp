@@ -9,6 +9,7 @@
 #include "cli/command.h"
 #include "cli/input.h"
 #include "cli/model_flags.h"
+#include "cli/speculation_flags.h"
 #include "engine/runner.h"
 
 namespace millrace::cli {
@@ -43,25 +44,34 @@ std::string npy_header(size_t rows, int columns) {
 int logits(Flags& flags) {
     std::string tokens_path;
     std::string output_path;
-    engine::Options options{.all_logits = true};
+    int mtp_step = 0;
+    engine::Options options;
     flags.add_path("--tokens", tokens_path, "A file of token ids, with spaces between them");
     flags.required();
     flags.add_path("-o,--output", output_path, "The .npy file for float32 logits [tokens, vocabulary]");
     flags.required();
+    flags.add("--mtp-step", mtp_step, "Write the logits of this step of the MTP head's drafts, not the model's", {0});
     add_context(flags, options);
     const ModelFlags model(flags, options);
+    add_speculation(flags, options.speculation);
     flags.parse();
 
     const std::vector<Token> tokens = read_tokens(tokens_path);
     const int length = static_cast<int>(std::min<size_t>(tokens.size(), engine::max_context));
+    require<UsageError>(mtp_step < length, "--mtp-step ", mtp_step, " needs more than ", length, " tokens");
+    options.all_logits = mtp_step == 0;
+    options.sees_images = false;
     if (options.context == 0) options.context = length;
     options.batch_limit = std::min(options.batch_limit, length);
     options.batch = std::min(options.batch, length);
     os::AtomicFile output(output_path);
     engine::Runner runner(model.open(), options);
-    output.write(npy_header(tokens.size(), runner.model().vocabulary));
-    engine::evaluate(runner, tokens, model.batch(), 0,
-                     [&](int, std::span<const float> row) { output.write(std::as_bytes(row)); });
+    output.write(npy_header(tokens.size() - mtp_step, runner.model().vocabulary));
+    const auto write = [&](int, std::span<const float> row) { output.write(std::as_bytes(row)); };
+    if (mtp_step == 0)
+        engine::evaluate(runner, tokens, model.batch(), 0, write);
+    else
+        engine::evaluate_drafts(runner, tokens, mtp_step, write);
     output.commit();
     model.report(runner);
     return 0;

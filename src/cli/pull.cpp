@@ -4,12 +4,14 @@
 #include "engine/header.h"
 #include "engine/memory.h"
 #include "formats/open.h"
+#include "models/model.h"
 #include "text/tokenizer.h"
 
 namespace millrace::cli {
 namespace {
 
 void require_runnable(const Gguf& file) {
+    if (models::is_assistant(file)) return;
     const Tokenizer tokenizer(file.metadata());
     // The user of an encoder that names no pooling chooses one.
     const bool is_encoder = !file.metadata().flag(cat(file.architecture(), ".attention.causal"), true);

@@ -7,6 +7,7 @@
 #include "cli/progress_bar.h"
 #include "engine/header.h"
 #include "formats/open.h"
+#include "models/model.h"
 
 namespace millrace::cli {
 namespace {
@@ -33,12 +34,12 @@ void apply(const Choice& choice, engine::Speculation& speculation) {
         speculation.ngram = std::ranges::any_of(ngram_names, names);
         speculation.mtp = names("draft-mtp");
     }
-    if (!choice.model.empty() && (choice.types.empty() || names("draft-simple"))) {
+    if (!choice.model.empty() && !names("none")) {
         speculation.model =
             std::make_shared<const Gguf>(open_model(choice.model, progress_bar(), engine::require_supported));
-    } else {
-        require<UsageError>(choice.model.empty() || names("none"),
-                            "-md names a draft model, but --spec-type does not have draft-simple");
+        const char* type = models::is_assistant(*speculation.model) ? "draft-mtp" : "draft-simple";
+        require<UsageError>(choice.types.empty() || names(type), "-md names a drafter, but --spec-type does not have ",
+                            type);
     }
     speculation.most_tokens = std::min(speculation.most_tokens, engine::max_draft);
 }
@@ -49,7 +50,7 @@ void add_speculation(Flags& flags, engine::Speculation& speculation) {
     const auto choice = std::make_shared<Choice>();
     flags.group("Speculative decoding");
     flags.add("--spec-type", choice->types, "The drafters: none, ngram-simple, draft-mtp, draft-simple");
-    flags.add_path("-md,--spec-draft-model", choice->model, "A small model with the same vocabulary, to draft with");
+    flags.add_path("-md,--spec-draft-model", choice->model, "A small model with the same vocabulary, or an assistant");
     flags.add("--spec-draft-n-max", speculation.most_tokens, "The most tokens in a draft", {0});
     flags.add("--draft-max", speculation.most_tokens, "The same, by its older name", {0});
     flags.after_parse([choice, &speculation] { apply(*choice, speculation); });

@@ -377,6 +377,7 @@ std::vector<std::string> describe(const Workspace& workspace) {
     const ModelLayout& layout = workspace.layout();
     std::vector<std::string> lines;
     if (layout.spilled) lines.emplace_back("the model does not fit in GPU memory, so a part of it runs on the CPU");
+    if (layout.capacity.assisted) lines.emplace_back("the model drafts with its assistant");
     if (layout.paged) lines.emplace_back("the CPU's weights are paged from the disk");
     for (Device* device : layout.placement.devices()) {
         const Footprint footprint = workspace.footprint(*device);

@@ -9,6 +9,7 @@
 namespace millrace::engine {
 
 void require_supported(const Gguf& header) {
+    if (models::is_assistant(header)) return;
     models::architecture_of(header);
     const Tokenizer tokenizer(header.metadata());
 }

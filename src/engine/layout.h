@@ -42,6 +42,7 @@ struct Capacity {
     int most_draft = 0;    ///< tokens that one sequence may verify in a step
     int draft_states = 0;  ///< recurrent states beside the slots', for drafted rows
     bool mtp = false;      ///< the model's MTP head is loaded
+    bool assisted = false;  ///< that head is an assistant
     bool recurrent = false;
     bool causal = true;
     bool exact_rows = false;  ///< steps are not padded to buckets

@@ -6,8 +6,21 @@
 #include "base/error.h"
 #include "engine/runner.h"
 #include "engine/sequences.h"
+#include "engine/speculation/drafter.h"
 
 namespace millrace::engine {
+namespace {
+
+void require_within(const Runner& runner, std::span<const Token> tokens) {
+    const int vocabulary = runner.model().vocabulary;
+    require<UsageError>(std::ssize(tokens) <= runner.capacity().sequence_limit, "there are ", tokens.size(),
+                        " tokens, but the context holds ", runner.capacity().sequence_limit, "; raise -c");
+    for (const Token token : tokens)
+        require<UsageError>(token >= 0 && token < vocabulary, "the token ", token, " is not in the vocabulary of ",
+                            vocabulary);
+}
+
+}  // namespace
 
 void fail_not_finite() {
     fail<NotFinite>(
@@ -42,12 +55,7 @@ void evaluate(Runner& runner, std::span<const Token> tokens, int chunk, int firs
               const std::function<void(int position, std::span<const float> logits)>& use) {
     const int vocabulary = runner.model().vocabulary;
     const int length = static_cast<int>(tokens.size());
-    require<UsageError>(length <= runner.capacity().sequence_limit, "there are ", length,
-                        " tokens, but the context holds ", runner.capacity().sequence_limit, "; raise -c");
-    for (const Token token : tokens)
-        require<UsageError>(token >= 0 && token < vocabulary, "the token ", token, " is not in the vocabulary of ",
-                            vocabulary);
-
+    require_within(runner, tokens);
     Sequences sequences(runner.workspace());
     Sequence& sequence = *sequences.start(tokens, 0);
     while (sequence.length() < length) {
@@ -64,6 +72,28 @@ void evaluate(Runner& runner, std::span<const Token> tokens, int chunk, int firs
         require_finite(flight->values(0));
         for (int i = 0; i < run.wanted; i++)
             use(position + run.first_wanted + i, flight->values(0).subspan(size_t{1} * i * vocabulary, vocabulary));
+    }
+}
+
+void evaluate_drafts(Runner& runner, std::span<const Token> tokens, int steps,
+                     const std::function<void(int position, std::span<const float> logits)>& use) {
+    require<UsageError>(runner.capacity().mtp, runner.model().file.path(), " has no MTP head");
+    require_within(runner, tokens);
+    Sequences sequences(runner.workspace());
+    Sequence& sequence = *sequences.start(tokens, 0);
+    for (int first = 1; first + steps <= std::ssize(tokens); first++) {
+        runner.submit({sequences.append(sequence, tokens.subspan(first - 1, 1))})->wait();
+        runner.workspace().recall_hidden_state(sequence.slot, 0);
+        std::unique_ptr<Flight> flight;
+        for (int ahead = 0; ahead < steps; ahead++) {
+            BatchEntry row = mtp_row(runner.capacity(), sequence, ahead, tokens[first + ahead]);
+            row.wanted = 1;
+            row.reads = true;
+            flight = runner.submit({row}, Stage::MtpHead);
+            flight->wait();
+        }
+        require_finite(flight->values(0));
+        use(first + steps - 1, flight->values(0));
     }
 }
 

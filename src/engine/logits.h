@@ -30,4 +30,9 @@ std::vector<Logprob> likeliest(std::span<const float> logits, int count, double 
 void evaluate(Runner& runner, std::span<const Token> tokens, int chunk, int first_wanted,
               const std::function<void(int position, std::span<const float> logits)>& use);
 
+/// The same for the MTP head of a model that was loaded to generate. For each position from `steps` on, `use` gets the
+/// logits of a draft's last step, where that draft began `steps` tokens earlier and has been right so far.
+void evaluate_drafts(Runner& runner, std::span<const Token> tokens, int steps,
+                     const std::function<void(int position, std::span<const float> logits)>& use);
+
 }  // namespace millrace::engine

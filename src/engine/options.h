@@ -24,7 +24,8 @@ constexpr int max_draft = 31;
 struct Speculation {
     bool ngram = true;                  ///< looks the last tokens up in the prompt and the reply
     bool mtp = true;                    ///< the model's own multi-token prediction head, if it has one
-    std::shared_ptr<const Gguf> model;  ///< a small model with the same vocabulary, which takes the head's place
+    /// A small model with the same vocabulary, which takes the head's place, or Gemma 4's assistant, which is its head.
+    std::shared_ptr<const Gguf> model;
     int most_tokens = 15;               ///< in one draft; 0 turns all speculation off
     bool fixed_length = false;          ///< every draft has `most_tokens`, whether or not that pays
 };

@@ -39,13 +39,17 @@ void require_same_vocabulary(const Gguf& draft, const Gguf& target) {
     }
 }
 
+bool may_draft(const Options& options) {
+    return options.speculation.most_tokens > 0 && !options.all_logits && options.pooling.empty();
+}
+
 /// Larger steps would take memory from the model itself.
 constexpr int most_draft_rows = 512;
 
 /// It is loaded first, so that the model itself is fitted into what is left.
 std::unique_ptr<Runner> load_draft(const Gguf& target, Options options) {
     const std::shared_ptr<const Gguf> file = std::exchange(options.speculation.model, nullptr);
-    if (!file || options.speculation.most_tokens == 0 || options.all_logits || !options.pooling.empty()) return nullptr;
+    if (!file || models::is_assistant(*file) || !may_draft(options)) return nullptr;
     require_same_vocabulary(*file, target);
     options.speculation.ngram = true;
     options.speculation.mtp = false;
@@ -97,7 +101,7 @@ Runner::Runner(const Gguf& file, const Options& options)
       adapter_scales_(model_.adapters, options),
       draft_(load_draft(file, options)),
       devices_(beside(draft_.get(), options)),
-      workspace_(fit_with_images(options)),
+      workspace_(fit_with_assistant(options)),
       executor_(compiler_options(options, workspace_->layout().placement)),
       most_programs_(std::max(options.plans, 1)) {
     // Unpadded steps come in so many shapes that rare ones would go on filling memory, and they compile no kernels.
@@ -128,6 +132,28 @@ void Runner::open_vision(const std::string& path, const Options& options) {
     own.pool = devices_.pool();
     image_encoder_ = std::make_unique<ImageEncoder>(vision, std::move(own));
     vision_ = std::move(vision);
+}
+
+/// An assistant that the user did not name never keeps the model from loading.
+std::unique_ptr<Workspace> Runner::fit_with_assistant(const Options& options) {
+    const Speculation& speculation = options.speculation;
+    if (!may_draft(options) || draft_) return fit_with_images(options);
+    if (speculation.model) {
+        model_.assistant = std::make_unique<models::Model>(*speculation.model, model_);
+        return fit_with_images(options);
+    }
+    const bool may_have_one = speculation.mtp && takes_assistant(model_.file);
+    const std::string path = may_have_one ? assistant_beside(model_.file.path()) : "";
+    if (path.empty()) return fit_with_images(options);
+    try {
+        model_.assistant = std::make_unique<models::Model>(Gguf::open(path), model_);
+        return fit_with_images(options);
+    } catch (const Error& error) {
+        model_.assistant.reset();
+        std::unique_ptr<Workspace> workspace = fit_with_images(options);
+        notice("the model runs without its assistant: ", error.what());
+        return workspace;
+    }
 }
 
 /// An encoder that the user did not name never keeps the text model from loading.

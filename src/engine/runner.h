@@ -86,6 +86,7 @@ public:
     void anticipate(const Batch& batch);
 
 private:
+    std::unique_ptr<Workspace> fit_with_assistant(const Options& options);
     std::unique_ptr<Workspace> fit_with_images(const Options& options);
     void open_vision(const std::string& path, const Options& options);
     Shape shape_for(const Batch& batch, Stage stage = Stage::Model) const;

@@ -199,7 +199,7 @@ ParameterLayout::ParameterLayout(const Shape& shape, const Capacity& capacity) {
     settings = add(shape.outputs, sizeof(graph::Sampling));
     pages = add(shape.runs, shape.pages * sizeof(int32_t));
     if (capacity.pooling != models::Pooling::None) segments = add(shape.rows, sizeof(int32_t));
-    if (capacity.images.has_grid) positions = add(shape.rows, sizeof(graph::RowInfo));
+    if (capacity.images.has_grid || capacity.assisted) positions = add(shape.rows, sizeof(graph::RowInfo));
     const bool images_see_ahead = shape.has_images && capacity.images.attention == models::ImageAttention::InWindows;
     if ((!capacity.causal || images_see_ahead) && capacity.window > 0)
         window_row_info = add(shape.rows, sizeof(graph::RowInfo));
@@ -211,6 +211,7 @@ std::vector<int> write_parameters(const Batch& batch, const Shape& shape, const 
                                   std::vector<int32_t>& words) {
     const ParameterLayout layout(shape, capacity);
     const bool gathered = shape.outputs < shape.rows;
+    const int rope_lead = capacity.assisted && shape.stage == Stage::MtpHead ? 1 : 0;
     words.assign(layout.words, 0);
     std::vector<int> first_outputs;
     int row = 0;
@@ -237,7 +238,7 @@ std::vector<int> write_parameters(const Batch& batch, const Shape& shape, const 
             put(words, layout.row_info, row,
                 capacity.images.attention == models::ImageAttention::Everywhere ? ahead : usual);
             if (layout.window_row_info.rows > 0) put(words, layout.window_row_info, row, ahead);
-            if (layout.positions.rows > 0) put(words, layout.positions, row, grid_position(run.images, position));
+            if (layout.positions.rows > 0) put(words, layout.positions, row, grid_position(run.images, position + rope_lead));
         }
     }
     for (; row < shape.rows; row++) {

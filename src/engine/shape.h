@@ -68,7 +68,7 @@ struct ParameterLayout {
     Table settings;
     Table pages;
     Table ring;
-    Table positions;        ///< for RoPE, where images have a grid
+    Table positions;        ///< for RoPE, where images have a grid or there is an assistant
     Table segments;         ///< of an encoder
     Table window_row_info;  ///< `row_info` for the layers with a sliding window, where they see further ahead
 };

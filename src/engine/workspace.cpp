@@ -69,18 +69,19 @@ public:
         part_ = part;
         // The MTP head's layer goes with the last one.
         const int last = workspace_.model_->layers - 1;
-        layer_ = part == Part::Input ? 0 : part == Part::Output ? last : std::min(layer, last);
+        layer_ = part == Part::Input ? 0 : part >= Part::Output ? last : std::min(layer, last);
         device_ = (part == Part::Experts ? placement_.experts : placement_.layers).at(layer_);
         graph_.run_on(*device_);
     }
 
     Tensor packed(const GgufTensor& tensor) override {
-        Device& device = placement_.device_of(tensor.name, *device_);
-        SharedResident& resident = workspace_.named_weights_[{&device, tensor.name}];
+        const std::string name = qualified(tensor.name);
+        Device& device = placement_.device_of(name, *device_);
+        SharedResident& resident = workspace_.named_weights_[{&device, name}];
         if (!resident) {
             require(tensor.rows() <= INT_MAX, tensor.name, " has ", tensor.rows(), " rows, past the limit of ",
                     INT_MAX);
-            resident = weights(device).add_packed({.name = tensor.name,
+            resident = weights(device).add_packed({.name = name,
                                                    .type = tensor.type,
                                                    .rows = static_cast<int>(tensor.rows()),
                                                    .columns = static_cast<int>(tensor.extents[0]),
@@ -89,15 +90,15 @@ public:
         }
         const Survey::Role role = role_of(tensor.name, part_);
         if (role != Survey::Role::Table) pin(*resident);
-        Survey::Weight& surveyed = workspace_.survey_.weights[tensor.name];
+        Survey::Weight& surveyed = workspace_.survey_.weights[name];
         surveyed = {layer_, std::max(surveyed.role, role), tensor.data.size()};
         return graph_.use(resident);
     }
 
     Tensor constant(const std::string& name, Type type, int rows, int columns,
                     const std::function<std::vector<float>()>& compute) override {
-        Device& device = placement_.device_of(name, *device_);
-        SharedResident& resident = workspace_.named_weights_[{&device, "plain " + name}];
+        Device& device = placement_.device_of(qualified(name), *device_);
+        SharedResident& resident = workspace_.named_weights_[{&device, "plain " + qualified(name)}];
         if (!resident) {
             const std::vector<float> values = compute();
             resident = weights(device).add_plain(name, type, rows, columns, std::as_bytes(std::span(values)));
@@ -141,7 +142,7 @@ public:
     }
 
     models::Positions positions() override {
-        if (!capacity_.images.has_grid) return {row_info()};
+        if (!capacity_.images.has_grid && part_ != Part::Assistant) return {row_info()};
         return {parameter(layout_.positions), shape_.has_images};
     }
 
@@ -174,6 +175,7 @@ public:
     Tensor wanted_rows(const Tensor& x) override { return narrows_late() ? x : gathered(x); }
 
 private:
+    std::string qualified(const std::string& name) const { return part_ == Part::Assistant ? "mtp." + name : name; }
     int most_rows() const { return capacity_.exact_rows ? capacity_.rows : row_bucket(capacity_.rows); }
 
     /// The MTP head needs the hidden state of every row, and a deterministic step rounds as if there were one.
@@ -188,9 +190,9 @@ private:
             return adjust(output_rows(outputs.values), table_in(words, SamplerLayout(shape_.outputs).index), words);
         }
         if (shape_.stage == Stage::MtpHead) {
-            const Tensor hidden = model.predict_further(*this, output_rows(outputs.hidden), models::MtpWork::Whole);
+            const auto [hidden, logits] = model.predict_further(*this, output_rows(outputs.hidden), models::MtpWork::Whole);
             copy_to(hidden, output_rows(outputs.hidden));
-            return model.head(*this, hidden);
+            return logits;
         }
         const bool embeds = capacity_.pooling != models::Pooling::None;
         if (!narrows_late()) return embeds ? model.hidden(*this) : model.logits(*this);
@@ -333,7 +335,10 @@ void Workspace::load(const Progress& progress) {
                 progress("loading", before + static_cast<size_t>(1.0 * bytes * done / of), total);
         };
         if (layout_.paged && is_cpu(*device)) weights.page_from(model_->file.path());
-        weights.load(report, [this](std::span<const std::byte> part) { model_->file.release(part); });
+        weights.load(report, [this](std::span<const std::byte> part) {
+            model_->file.release(part);
+            if (model_->assistant) model_->assistant->file.release(part);
+        });
         before += bytes;
     }
     if (progress) progress("loading", total, total);

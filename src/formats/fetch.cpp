@@ -20,6 +20,7 @@ namespace {
 constexpr uint64_t first_look = 2 << 20;
 
 constexpr const char* encoder_file = "/mmproj.gguf";
+constexpr const char* assistant_file = "/mtp-assistant.gguf";
 
 std::string stamp_of(const RemoteFile& file) { return cat(file.path, ' ', file.digest, '\n'); }
 
@@ -141,11 +142,16 @@ void judge_headers(Repository& repository, const GgufChoice& choice, const Store
     }
 }
 
-std::string fetch_gguf(Repository& repository, const HubName& name, const GgufChoice& choice, const RemoteFile* encoder,
+std::string fetch_gguf(Repository& repository, const HubName& name, const GgufChoice& choice, const std::vector<std::string>& paths,
                        const ModelChecks& checks) {
-    const auto add_encoder = [&](const std::string& folder) {
+    const RemoteFile* encoder = repository.find(choose_mmproj(paths, choice.paths.front()));
+    const RemoteFile* assistant = repository.find(choose_assistant(paths, choice.paths.front()));
+    const auto add_companions = [&](const std::string& path) {
+        const std::string folder = os::parent_of(path);
         if (encoder != nullptr && !os::exists(folder + encoder_file))
             repository.download(*encoder, folder + encoder_file);
+        if (assistant != nullptr && !os::exists(folder + assistant_file) && takes_assistant(Gguf::open(path)))
+            repository.download(*assistant, folder + assistant_file);
     };
     std::string stamp;
     for (const std::string& path : choice.paths) stamp += stamp_of(*repository.find(path));
@@ -156,12 +162,12 @@ std::string fetch_gguf(Repository& repository, const HubName& name, const GgufCh
                  for (const std::string& path : choice.paths) {
                      repository.download(*repository.find(path), cat(model.folder, '/', os::name_of(path)));
                  }
-                 add_encoder(model.folder);
+                 add_companions(cat(model.folder, '/', os::name_of(choice.paths.front())));
                  model.file = os::name_of(choice.paths.front());
                  model.converter = 0;
              });
-    // A model that was stored without its encoder is not fetched again for it.
-    add_encoder(os::parent_of(stored));
+    // A model that was stored without them is not fetched again for them.
+    add_companions(stored);
     return stored;
 }
 
@@ -204,8 +210,7 @@ std::string fetch_locked(const HubName& name, const ModelChecks& checks, const P
     std::vector<std::string> paths;
     for (const RemoteFile& file : repository.files()) paths.push_back(file.path);
     if (const GgufChoice choice = choose_gguf(paths, name.quant); !choice.paths.empty())
-        return fetch_gguf(repository, name, choice, repository.find(choose_mmproj(paths, choice.paths.front())),
-                          checks);
+        return fetch_gguf(repository, name, choice, paths, checks);
     const auto has = [&](std::string_view path) { return repository.find(path) != nullptr; };
     if (has("config.json") && (has("model.safetensors") || has("model.safetensors.index.json"))) {
         require(has("tokenizer.json"), name.repository, " has no tokenizer.json; use a GGUF file of this model");

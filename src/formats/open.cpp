@@ -83,6 +83,12 @@ GgufBuilder builder_for_output(const std::string& model, const std::string& outp
     return builder_of(source);
 }
 
+std::string beside(const std::string& path, decltype(choose_mmproj) choose) {
+    const std::string folder = os::parent_of(path);
+    const std::string name = os::exists(path) ? choose(os::list_folder(folder), os::name_of(path)) : "";
+    return name.empty() ? "" : cat(folder, '/', name);
+}
+
 }  // namespace
 
 Gguf open_model(const std::string& model, const Progress& progress, const ModelCheck& header_check) {
@@ -100,11 +106,8 @@ std::string pull_model(const std::string& model, const ModelChecks& checks, cons
     return open_model(model, progress).path();
 }
 
-std::string mmproj_beside(const std::string& path) {
-    const std::string folder = os::parent_of(path);
-    const std::string name = os::exists(path) ? choose_mmproj(os::list_folder(folder), os::name_of(path)) : "";
-    return name.empty() ? "" : cat(folder, '/', name);
-}
+std::string mmproj_beside(const std::string& path) { return beside(path, choose_mmproj); }
+std::string assistant_beside(const std::string& path) { return beside(path, choose_assistant); }
 
 void quantize_model(const std::string& model, const std::string& output, const std::string& mix,
                     const Progress& progress, int threads) {

@@ -28,6 +28,11 @@ std::string pull_model(const std::string& model, const ModelChecks& checks, cons
 /// The mmproj file in a GGUF file's folder that belongs to it; empty if there is none.
 std::string mmproj_beside(const std::string& path);
 
+/// Whether a model of its architecture has its MTP head in a file of its own.
+inline bool takes_assistant(const Gguf& file) { return file.architecture() == "gemma4"; }
+/// That file, as for mmproj_beside.
+std::string assistant_beside(const std::string& path);
+
 /// Writes `model` to `output` in a quantisation such as "Q4_K_M", on `threads` threads, or on all cores for 0.
 /// The file appears only once it is whole, and replaces nothing but a GGUF file.
 void quantize_model(const std::string& model, const std::string& output, const std::string& mix,

@@ -28,7 +28,7 @@ std::span<const Architecture> architectures() {
         {"lfm2moe", lfm2, output_head},
         {"gemma2", gemma2, gemma2_head},
         {"gemma3", gemma3, gemma_head},
-        {"gemma4", gemma4, gemma_head},
+        {"gemma4", gemma4, gemma_head, gemma4_mtp},
         {"glm4", glm4, output_head},
         {"glm4moe", glm4_moe, output_head},
         {"minimax-m2", minimax_m2, output_head},

@@ -30,4 +30,11 @@ Tensor output_head(const Network& network, const Tensor& hidden) {
     return network.linear(network.has("output.weight") ? "output" : "token_embd", hidden, network.model.vocabulary);
 }
 
+Tensor concatenate(const Tensor& left, const Tensor& right) {
+    const Tensor both = left.graph->temporary(Type::F32, left.rows, left.columns + right.columns);
+    copy_to(left, both.slice_columns(0, left.columns));
+    copy_to(right, both.slice_columns(left.columns, right.columns));
+    return both;
+}
+
 }  // namespace millrace::models

@@ -27,4 +27,7 @@ Mixer rotary_mixer(Rotary::Pairs pairs, bool head_norms = false);
 /// Through `output`, or through the embeddings where they are tied.
 Tensor output_head(const Network& network, const Tensor& hidden);
 
+/// The columns of both, side by side.
+Tensor concatenate(const Tensor& left, const Tensor& right);
+
 }  // namespace millrace::models

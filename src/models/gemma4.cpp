@@ -8,22 +8,22 @@ namespace {
 
 constexpr int window_period = 6;
 
+int cache_owners(const Model& model) { return model.layers - model.keys.count("attention.shared_kv_layers", 0); }
+
 /// The last layers may have no keys and values, and read those of the latest layer of their kind that has.
-std::optional<int> cache_source(const Layer& layer, int window) {
-    constexpr std::string_view key = "attention.shared_kv_layers";
-    const int owners = layer.model.layers - layer.keys.count(key, 0);
-    if (layer.index < owners) return {};
-    for (int source = owners - 1; source >= 0; source--)
-        if (sliding_window(layer.keys, source, window_period) == window) return source;
-    fail(layer.keys.full(key), " leaves no layer whose keys layer ", layer.index, " could share");
+int cache_source(const Model& model, const Layer& reader) {
+    const int window = sliding_window(reader.keys, reader.index, window_period);
+    for (int source = cache_owners(model) - 1; source >= 0; source--)
+        if (sliding_window(model.keys, source, window_period) == window) return source;
+    fail(reader.keys.full("attention.shared_kv_layers"), " leaves no layer whose keys layer ", reader.index,
+         " could share");
 }
 
 /// Scores are not scaled, values are normalised, and without attn_v the keys' projection gives the values too.
-Tensor attention(const Layer& layer, const Tensor& x) {
+Tensor attention(const Layer& layer, const Tensor& x, std::optional<int> source) {
     const int window = sliding_window(layer.keys, layer.index, window_period);
     AttentionSettings settings = gemma_attention(layer, window, window > 0 ? "_swa" : "");
     if (settings.scale == 0) settings.scale = 1;
-    const std::optional<int> source = cache_source(layer, window);
     Projections projections{layer.linear("attn_q", x, settings.query_columns())};
     if (!source) {
         projections.keys = layer.linear("attn_k", x, settings.key_columns());
@@ -70,6 +70,13 @@ Tensor gated_input(const Layer& layer, const Tensor& x, const Tensor& input) {
     return layer.rms_norm("post_norm", layer.linear("proj", gated, x.columns));
 }
 
+Tensor after_attention(const Layer& layer, const Tensor& x, std::optional<int> source) {
+    return x + layer.rms_norm("post_attention_norm", attention(layer, layer.rms_norm("attn_norm", x), source));
+}
+
+Tensor after_mlp(const Layer& layer, const Tensor& x) { return x + layer.rms_norm("post_ffw_norm", mlp(layer, x)); }
+Tensor scaled(const Layer& layer, const Tensor& x) { return x * layer.optional("layer_output_scale.weight", 1); }
+
 }  // namespace
 
 Tensor gemma4(const Network& network) {
@@ -78,12 +85,33 @@ Tensor gemma4(const Network& network) {
     const Tensor inputs = input_size > 0 ? layer_inputs(network, x, input_size) : Tensor{};
     for (int index = 0; index < network.model.layers; index++) {
         const Layer layer = network.layer(index);
-        x = layer.narrow(x + layer.rms_norm("post_attention_norm", attention(layer, layer.rms_norm("attn_norm", x))));
-        x = x + layer.rms_norm("post_ffw_norm", mlp(layer, x));
+        std::optional<int> source;
+        if (index >= cache_owners(network.model)) source = cache_source(network.model, layer);
+        x = after_mlp(layer, layer.narrow(after_attention(layer, x, source)));
         if (inputs) x = x + gated_input(layer, x, layer.narrow(inputs.slice_columns(index * input_size, input_size)));
-        x = x * layer.optional("layer_output_scale.weight", 1);
+        x = scaled(layer, x);
     }
     return network.output().rms_norm("output_norm", x);
+}
+
+/// The assistant: a few narrow layers, all of which share the model's keys and values, and an output head of its own.
+Prediction gemma4_mtp(const Network& network, const Tensor& hidden, MtpWork work) {
+    if (work == MtpWork::CacheOnly) return {};
+    const Model& assistant = *network.model.assistant;
+    const Tensor embedded = network.embed(root(network.model.width));
+    network.step.enter(StepBuilder::Part::Assistant);
+    const Scope own(assistant, network.step, "");
+    Tensor x = own.linear("nextn.pre_projection", concatenate(embedded, hidden), assistant.width);
+    for (int index = 0; index < assistant.layers; index++) {
+        const Layer layer(assistant, network.step, index);
+        x = scaled(layer, after_mlp(layer, after_attention(layer, x, cache_source(network.model, layer))));
+    }
+    x = own.rms_norm("output_norm", x);
+    const Prediction prediction{own.linear("nextn.post_projection", x, hidden.columns),
+                                own.linear(own.has("output.weight") ? "output" : "token_embd", x, assistant.vocabulary)};
+    assistant.skip("token_embd.weight");
+    assistant.refuse_ignored();
+    return prediction;
 }
 
 }  // namespace millrace::models

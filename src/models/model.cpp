@@ -6,12 +6,13 @@
 #include "base/error.h"
 #include "base/mapped_file.h"
 #include "base/parse.h"
-#include "models/network.h"
+#include "models/architectures.h"
 
 namespace millrace::models {
 namespace {
 
 constexpr Architecture image_encoder{"clip", nullptr, nullptr};
+constexpr Architecture gemma4_assistant{"gemma4-assistant", nullptr, nullptr};
 constexpr int rank_pooling = 4;
 constexpr int max_layers = 1024;
 constexpr int max_trained_context = 1 << 30;
@@ -55,7 +56,10 @@ bool is_another_part(std::string_view name, int layers, int blocks) {
 
 }  // namespace
 
+bool is_assistant(const Gguf& file) { return file.architecture() == gemma4_assistant.name; }
+
 const Architecture& architecture_of(const Gguf& file) {
+    require(!is_assistant(file), file.path(), " only drafts for a Gemma 4 model; run that model, and name this with -md");
     std::string supported;
     for (const Architecture& architecture : architectures()) {
         if (architecture.name == file.architecture()) return architecture;
@@ -95,6 +99,27 @@ Model::Model(Gguf opened, OfImages)
       adapters(file, {}) {
     for (const std::string_view name : file.tensor_names())
         if (!name.starts_with("a.") && !name.starts_with("mm.a.")) unread_.emplace(name);
+}
+
+Model::Model(Gguf opened, const Model& target)
+    : file(std::move(opened)),
+      architecture(gemma4_assistant),
+      keys(file),
+      layers(keys.within("block_count", 1, max_layers)),
+      width(keys.count("embedding_length")),
+      vocabulary(vocabulary_of(file)),
+      trained_context(target.trained_context),
+      causal(true),
+      pooling(Pooling::None),
+      adapters(file, {}) {
+    require<UsageError>(is_assistant(file) && target.architecture.name == "gemma4" && vocabulary == target.vocabulary &&
+                            keys.count("embedding_length_out") == target.width,
+                        file.path(), " is not an assistant of ", target.file.path());
+    // Those tensors only shorten the list of tokens to score, and here all are scored.
+    for (const std::string_view name : file.tensor_names())
+        if (!name.starts_with("masked_embd")) unread_.emplace(name);
+    for (const char* key : {"nextn_predict_layers", "attention.shared_kv_layers", "final_logit_softcapping"})
+        keys.accept(key);
 }
 
 const GgufTensor& Model::tensor(std::string_view name, std::initializer_list<int64_t> extents) const {
@@ -137,10 +162,11 @@ Tensor Model::head(StepBuilder& step, const Tensor& hidden) const {
 }
 
 bool Model::has_mtp() const {
-    return architecture.mtp != nullptr && file.find(cat("blk.", layers, ".nextn.eh_proj.weight")) != nullptr;
+    const bool has_block = file.find(cat("blk.", layers, ".nextn.eh_proj.weight")) != nullptr;
+    return assistant || (has_block && architecture.mtp == qwen35_mtp);
 }
 
-Tensor Model::predict_further(StepBuilder& step, const Tensor& hidden, MtpWork work) const {
+Prediction Model::predict_further(StepBuilder& step, const Tensor& hidden, MtpWork work) const {
     return architecture.mtp(Network(*this, step), hidden, work);
 }
 

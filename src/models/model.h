@@ -22,6 +22,12 @@ enum class Pooling { None, Mean, First, Last };
 /// What a step needs of a multi-token prediction head.
 enum class MtpWork { CacheOnly, Whole };
 
+/// What that head gives for each row. Both are absent after `CacheOnly`.
+struct Prediction {
+    Tensor hidden;  ///< in the place of the model's own, for the next token of a draft
+    Tensor logits;
+};
+
 struct Architecture {
     std::string_view name;  ///< as in general.architecture
     /// From the tokens to the final hidden state of the wanted rows.
@@ -29,7 +35,7 @@ struct Architecture {
     /// From that to the logits. Null for an encoder, whose rows all attend to each other.
     Tensor (*head)(const Network& network, const Tensor& hidden);
     /// See Model::predict_further. Null if it has no such head.
-    Tensor (*mtp)(const Network& network, const Tensor& hidden, MtpWork work) = nullptr;
+    Prediction (*mtp)(const Network& network, const Tensor& hidden, MtpWork work) = nullptr;
 };
 
 /// A model file as the engine sees it. It holds nothing of any device. One thread builds its graphs at a time.
@@ -40,6 +46,8 @@ public:
     /// The encoder of images in an mmproj file. It has no vocabulary, and Vision builds its graphs.
     struct OfImages {};
     Model(Gguf opened, OfImages);
+    /// The MTP head of `target` that has a file of its own.
+    Model(Gguf opened, const Model& target);
     Model(const Model&) = delete;
     Model& operator=(const Model&) = delete;
 
@@ -49,11 +57,11 @@ public:
     /// The logits of hidden states.
     Tensor head(StepBuilder& step, const Tensor& hidden) const;
 
-    /// Whether the file has a multi-token prediction head that can run.
+    /// Whether it has a multi-token prediction head that can run, in its file or as its assistant.
     bool has_mtp() const;
-    /// From each row's token and the hidden state of the token before it, the head's own hidden state, whose logits
-    /// are those of the token after. With `CacheOnly` it writes the head's KV cache and gives nothing.
-    Tensor predict_further(StepBuilder& step, const Tensor& hidden, MtpWork work) const;
+    /// From each row's token and the hidden state of the token before it, predicts the token after. With `CacheOnly` it
+    /// only writes the head's KV cache.
+    Prediction predict_further(StepBuilder& step, const Tensor& hidden, MtpWork work) const;
 
     /// As Gguf::tensor. A tensor that no graph asks for in this way is refused, since it may change the mathematics.
     const GgufTensor& tensor(std::string_view name, std::initializer_list<int64_t> extents) const;
@@ -78,6 +86,8 @@ public:
     const std::shared_ptr<const Classifier> classifier;  ///< of a reranker; else null
     const Pooling pooling;
     const Adapters adapters;
+    /// Gemma 4's MTP head, or null. It has no KV cache, and attends to the model's.
+    std::unique_ptr<const Model> assistant;
 
 private:
     struct Gathered {
@@ -93,5 +103,7 @@ private:
 std::span<const Architecture> architectures();
 /// Its row for a file, or an Error that lists them.
 const Architecture& architecture_of(const Gguf& file);
+/// Whether the file is only the MTP head of another.
+bool is_assistant(const Gguf& file);
 
 }  // namespace millrace::models

@@ -44,16 +44,13 @@ Tensor qwen35(const Network& network) {
 }
 
 /// One more attention layer, on a projection of the token's embedding beside the hidden state before it.
-Tensor qwen35_mtp(const Network& network, const Tensor& hidden, MtpWork work) {
+Prediction qwen35_mtp(const Network& network, const Tensor& hidden, MtpWork work) {
     const int width = network.model.width;
     const Rotary rotary = read_rotary(network.model, Rotary::Pairs::Halves);
     const Tensor embedded = network.embed();
     const Layer layer = network.layer(network.model.layers);
-    const Tensor both = hidden.graph->temporary(Type::F32, hidden.rows, 2 * width);
-    copy_to(layer.rms_norm("nextn.enorm", embedded), both.slice_columns(0, width));
-    copy_to(layer.rms_norm("nextn.hnorm", hidden), both.slice_columns(width, width));
-
-    Tensor x = layer.linear("nextn.eh_proj", both, width);
+    const Tensor token = layer.rms_norm("nextn.enorm", embedded);
+    Tensor x = layer.linear("nextn.eh_proj", concatenate(token, layer.rms_norm("nextn.hnorm", hidden)), width);
     const Tensor normed = layer.rms_norm("attn_norm", x);
     if (work == MtpWork::CacheOnly) {
         const AttentionSettings settings = attention_of(layer, rotary);
@@ -64,8 +61,9 @@ Tensor qwen35_mtp(const Network& network, const Tensor& hidden, MtpWork work) {
     x = x + gated_attention(layer, rotary, normed);
     x = x + feed_forward(layer, layer.rms_norm("post_attention_norm", x));
     const Scope& output = network.output();
-    return layer.has("nextn.shared_head_norm.weight") ? layer.rms_norm("nextn.shared_head_norm", x)
-                                                      : output.rms_norm("output_norm", x);
+    x = layer.has("nextn.shared_head_norm.weight") ? layer.rms_norm("nextn.shared_head_norm", x)
+                                                   : output.rms_norm("output_norm", x);
+    return {x, output_head(network, x)};
 }
 
 }  // namespace millrace::models

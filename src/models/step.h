@@ -47,7 +47,8 @@ struct ImageRows {
 /// model needs is known by building its graph, and every graph of a model must ask for the same things.
 class StepBuilder {
 public:
-    enum class Part { Input, Layer, Experts, Output };
+    /// The assistant lies with the output head, and the names of its weights are apart from the model's.
+    enum class Part { Input, Layer, Experts, Output, Assistant };
 
     virtual ~StepBuilder() = default;
 

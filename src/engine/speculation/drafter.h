@@ -39,6 +39,9 @@ protected:
     Runner& runner_;
 };
 
+/// The row of a step of the MTP head that gives a sequence's draft token number `ahead`, after `last`.
+BatchEntry mtp_row(const Capacity& capacity, const Sequence& sequence, int ahead, Token last);
+
 /// With the runner's own MTP head.
 std::unique_ptr<Drafter> make_mtp_drafter(Runner& target);
 /// With the runner's draft model.

@@ -6,14 +6,20 @@
 namespace millrace::engine {
 namespace {
 
-/// The head's KV cache lies in the sequence's own pages. Each of the model's steps fills it, and leaves the last hidden
-/// state in the sequence's slot, so the head has nothing to catch up on and shares the prefix cache.
+/// Each of the model's steps fills the KV cache that the head reads, and leaves the last hidden state in the sequence's
+/// slot, so the head has nothing to catch up on and shares the prefix cache.
 class MtpDrafter final : public Drafter {
 public:
     explicit MtpDrafter(Runner& target) : Drafter(target) {}
 
-    /// One layer, and the output head, which is about an eighth of a model of this kind.
-    double cost() const override { return 1.0 / runner_.model().layers + 0.125; }
+    /// An output head is about an eighth of a model of this kind. However narrow a layer is, it has as many kernels.
+    double cost() const override {
+        constexpr double output_head = 0.125;
+        const models::Model& model = runner_.model();
+        if (!model.assistant) return 1.0 / model.layers + output_head;
+        const double narrowing = 1.0 * model.assistant->width / model.width;
+        return std::max(narrowing, 0.5) * model.assistant->layers / model.layers + narrowing * output_head;
+    }
 
     void propose(std::vector<Order> orders) override {
         std::ranges::stable_sort(orders, std::greater{}, &Order::tokens);
@@ -24,14 +30,19 @@ public:
 
 private:
     BatchEntry rows_for(const Job& job, int ahead, Token last) override {
-        return {.pages = job.sequence->pages,
-                .position = job.sequence->length() + ahead,
-                .tokens = {last},
-                .images = job.images()};
+        BatchEntry row = mtp_row(runner_.capacity(), *job.sequence, ahead, last);
+        if (!runner_.capacity().assisted) row.images = job.images();
+        return row;
     }
 };
 
 }  // namespace
+
+BatchEntry mtp_row(const Capacity& capacity, const Sequence& sequence, int ahead, Token last) {
+    // An assistant writes no keys. For a whole draft it sees what the sequence's last row saw, from one position on.
+    const int position = sequence.length() + (capacity.assisted ? -1 : ahead);
+    return {.slot = sequence.slot, .pages = sequence.pages, .position = position, .tokens = {last}};
+}
 
 std::unique_ptr<Drafter> make_mtp_drafter(Runner& target) { return std::make_unique<MtpDrafter>(target); }
 

@@ -13,10 +13,12 @@ void size_for_sampling(Capacity& capacity, const models::Model& model, size_t st
     // These also serve a prompt's log-probabilities, which take a step for each so many tokens.
     capacity.outputs = std::min(capacity.outputs, std::max(capacity.sequences, max_draft + 1));
     // The head was trained on the hidden states of the model with no adapter.
-    const bool has_head = speculation.mtp && !speculation.model && model.has_mtp() && model.adapters.rank() == 0;
+    const bool wants_head = model.assistant || (speculation.mtp && !speculation.model);
+    const bool has_head = wants_head && model.has_mtp() && model.adapters.rank() == 0;
     if (speculation.ngram || has_head || speculation.model)
         capacity.most_draft = std::min(speculation.most_tokens, capacity.outputs - 1);
     capacity.mtp = has_head && capacity.most_draft > 0;
+    capacity.assisted = capacity.mtp && model.assistant;
     capacity.recurrent |= capacity.mtp;
     if (!capacity.recurrent) return;
 

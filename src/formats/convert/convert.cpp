@@ -61,8 +61,24 @@ struct TensorName {
 /// Tensors by their GGUF name and their expert, which is -1 for one that is whole.
 using Pieces = std::map<std::string, std::map<int, LazyTensor>>;
 
+/// Counts the MTP head as the last layer, if the family keeps it and the checkpoint has it.
+void settle_mtp(Conversion& conversion, const Checkpoint& checkpoint) {
+    const auto is_projection = [](const auto& entry) { return TensorName(entry.first).pattern == "mtp.fc.weight"; };
+    conversion.keeps_mtp = conversion.keeps_mtp && std::ranges::any_of(checkpoint.tensors(), is_projection);
+    if (!conversion.keeps_mtp) return;
+    conversion.keys.set_integer("block_count", ++conversion.layers);
+    conversion.keys.set_integer("nextn_predict_layers", 1);
+}
+
+TensorName name_in(const Conversion& conversion, std::string_view name) {
+    TensorName given(name);
+    if (!conversion.keeps_mtp || !given.pattern.starts_with("mtp.")) return given;
+    const std::string_view prefix = name.contains("mtp.layers.0.") ? "mtp.layers.0." : "mtp.";
+    return TensorName(cat("layers.", conversion.layers - 1, '.', name.substr(name.find(prefix) + prefix.size())));
+}
+
 void apply_rules(const Conversion& conversion, const Checkpoint& checkpoint, const SafeTensor& tensor, Pieces& pieces) {
-    const TensorName name(tensor.name);
+    const TensorName name = name_in(conversion, tensor.name);
     const int beyond = name.numbers.empty() ? -1 : name.numbers[0] - conversion.layers;
     if (name.is_beside_text_model() || (beyond >= 0 && beyond < conversion.prediction_layers)) return;
     bool known = false;
@@ -179,6 +195,7 @@ GgufBuilder convert(const std::string& folder, std::string_view name) {
     Conversion conversion(folder);
     describe_retrieval(folder, name, conversion);
     const Checkpoint checkpoint(folder);
+    settle_mtp(conversion, checkpoint);
     GgufBuilder builder{.tensors = convert_tensors(conversion, checkpoint), .sources = checkpoint.files()};
     const int64_t tokens = builder.tensors.at("token_embd.weight").rows();
     require(tokens <= most_tokens, "the model embeds ", tokens, " tokens, and the limit is ", most_tokens);

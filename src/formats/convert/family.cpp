@@ -239,7 +239,7 @@ void describe_rotation(Conversion& c, const Rotation& rotation, int64_t turned) 
         describe_long_rope(c, rotation.parameters, turned);
     } else if (type == "llama3" && (c.architecture == "llama" || c.architecture.starts_with("granite"))) {
         c.made["rope_freqs.weight"] = llama3_factors(rotation, turned);
-    } else if (type == "proportional" && c.architecture == "gemma4") {
+    } else if (type == "proportional" && c.architecture.starts_with("gemma4")) {
         c.made["rope_freqs.weight"] = proportional_factors(rotation, turned);
     } else if (type != "default" && type != "dynamic") {  // Dynamic scaling begins only past the model's context.
         rotation.type.refuse(cat("that scaling of positions is not supported for ", c.architecture));

@@ -72,6 +72,8 @@ struct Conversion {
     std::string architecture;
     int layers;
     int prediction_layers = 0;  ///< that the checkpoint may hold after those, to predict further tokens
+    /// Whether the tensors under "mtp.", if there are any, become one more layer, as in llama.cpp.
+    bool keeps_mtp = false;
     Metadata keys;
     std::vector<Rule> rules;
     std::map<std::string, LazyTensor> made;  ///< tensors that the checkpoint does not hold

@@ -124,6 +124,17 @@ void gemma4(Conversion& c) {
            {"layers.#.post_feedforward_layernorm_2", "post_ffw_norm_2"}});
 }
 
+void gemma4_assistant(Conversion& c) {
+    gemma4(c);
+    c.copy_size("embedding_length_out", "backbone_hidden_size");
+    c.keys.set_integer("attention.shared_kv_layers", c.layers);
+    c.keys.set_integer("nextn_predict_layers", c.layers);
+    c.add({{"pre_projection", "nextn.pre_projection.weight"},
+           {"post_projection", "nextn.post_projection.weight"},
+           {"masked_embedding.centroids", ""},
+           {"masked_embedding.token_ordering", ""}});
+}
+
 constexpr auto table = std::to_array<Family>({
     {"gemma2", "gemma2", gemma2,
      R"({"head_dim": 256, "query_pre_attn_scalar": 256, "sliding_window": 4096, "attn_logit_softcapping": 50,
@@ -136,6 +147,9 @@ constexpr auto table = std::to_array<Family>({
     {"gemma4 gemma4_text", "gemma4", gemma4, R"({"global_head_dim": 512, "num_kv_shared_layers": 0})",
      R"({"hidden_activation": "gelu_pytorch_tanh", "attention_bias": false})",
      R"({"num_experts_per_tok": "top_k_experts", "moe_intermediate_size": "expert_intermediate_size"})"},
+    {"gemma4_assistant", "gemma4-assistant", gemma4_assistant,
+     R"({"global_head_dim": 512, "num_kv_shared_layers": 0, "backbone_hidden_size": 1536})",
+     R"({"hidden_activation": "gelu_pytorch_tanh", "attention_bias": false})"},
 });
 
 }  // namespace

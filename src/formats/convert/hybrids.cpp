@@ -280,6 +280,12 @@ void qwen35_mixers(Conversion& c) {
            {"layers.#.linear_attn.dt_bias", "ssm_dt.bias", pick_columns(heads)},
            {"layers.#.linear_attn.out_proj", "ssm_out", pick_columns(values)}});
     describe_axes(c, {11, 11, 10});
+    c.keeps_mtp = c.config["mtp_num_hidden_layers"].integer(1) == 1;
+    c.add({{"layers.#.fc", "nextn.eh_proj.weight"},
+           {"layers.#.pre_fc_norm_embedding", "nextn.enorm.weight"},
+           {"layers.#.pre_fc_norm_hidden", "nextn.hnorm.weight"},
+           {"layers.#.norm", "nextn.shared_head_norm.weight"}});
+    add_one(c, {"nextn.enorm.weight", "nextn.hnorm.weight", "nextn.shared_head_norm.weight"});
 }
 
 void qwen35(Conversion& c) {

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <set>
+#include <tuple>
 
 #include "formats/metadata.h"
 #include "formats/names.h"
@@ -65,6 +67,25 @@ std::string base_name(const std::string& stem) {
     return name;
 }
 
+/// Of the companions with `mark` in their name, those that are named for the model come first, and then `quants`.
+std::string choose_companion(const std::vector<std::string>& paths, const std::string& model, std::string_view mark,
+                             std::initializer_list<std::string_view> quants) {
+    const std::string base = base_name(model_stem(model));
+    // Another model of the same shape could load an encoder, and would see nonsense.
+    const bool is_alone =
+        std::ranges::all_of(models_among(paths), [&](const auto& other) { return base_name(other.first) == base; });
+    std::set<std::tuple<bool, ptrdiff_t, std::string>> ranked;
+    for (const std::string& path : paths) {
+        std::string name = upper_case(split(path, '/').back());
+        const size_t at = name.find(mark);
+        if (at == std::string::npos || !name.ends_with(".GGUF") || (at > 0 && mark == "MTP")) continue;
+        const bool is_named = base_name(model_stem(name.erase(at == 0 ? 0 : at - 1, mark.size() + 1))) == base;
+        const auto* quant = std::ranges::find_if(quants, [&](auto one) { return mentions(name, one); });
+        if (is_named || is_alone) ranked.emplace(!is_named, quant - quants.begin(), path);
+    }
+    return ranked.empty() ? "" : std::get<std::string>(*ranked.begin());
+}
+
 }  // namespace
 
 std::string model_stem(const std::string& path) {
@@ -96,20 +117,11 @@ GgufChoice choose_gguf(const std::vector<std::string>& paths, const std::string&
 }
 
 std::string choose_mmproj(const std::vector<std::string>& paths, const std::string& model) {
-    const std::string base = base_name(model_stem(model));
-    // Another model of the same shape could load the encoder, and would see nonsense.
-    const bool is_alone =
-        std::ranges::all_of(models_among(paths), [&](const auto& other) { return base_name(other.first) == base; });
-    std::map<std::pair<int, std::string>, std::string> ranked;
-    for (const std::string& path : paths) {
-        std::string name = upper_case(split(path, '/').back());
-        const size_t at = name.find("MMPROJ");
-        if (at == std::string::npos || !name.ends_with(".GGUF")) continue;
-        const bool is_named = base_name(model_stem(name.erase(at == 0 ? 0 : at - 1, 7))) == base;
-        if (is_named || is_alone)
-            ranked[{(is_named ? 0 : 3) + (mentions(name, "F16") ? 0 : name.contains("BF16") ? 1 : 2), path}] = path;
-    }
-    return ranked.empty() ? "" : ranked.begin()->second;
+    return choose_companion(paths, model, "MMPROJ", {"F16", "BF16"});
+}
+
+std::string choose_assistant(const std::vector<std::string>& paths, const std::string& model) {
+    return choose_companion(paths, model, "MTP", {"Q8_0", "Q4_K_M", "Q4_0", "F16", "BF16"});
 }
 
 std::string list_ggufs(const std::vector<std::string>& paths) {

@@ -18,6 +18,8 @@ GgufChoice choose_gguf(const std::vector<std::string>& paths, const std::string&
 
 /// The image encoder among `paths` that belongs to `model`, which is one of them; empty if none is known to.
 std::string choose_mmproj(const std::vector<std::string>& paths, const std::string& model);
+/// Likewise its MTP head, whose name starts with "mtp-".
+std::string choose_assistant(const std::vector<std::string>& paths, const std::string& model);
 
 /// The GGUF models among the files, with commas, for a message.
 std::string list_ggufs(const std::vector<std::string>& paths);

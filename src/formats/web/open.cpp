@@ -8,5 +8,6 @@ Gguf open_model(const std::string& model, const Progress& /*progress*/, const Mo
 }
 
 std::string mmproj_beside(const std::string& /*path*/) { return ""; }
+std::string assistant_beside(const std::string& /*path*/) { return ""; }
 
 }  // namespace millrace
