@@ -58,6 +58,43 @@ Operand scratch(Fixture& f, const StridedLayout& layout) {
     return {f.graph.temporary(Type::F32, 1, static_cast<int>(layout.words())), layout};
 }
 
+/// Rows of halves or of quantised blocks, as words.
+Tensor ggml_cache(Fixture& f, Type type, int rows, int columns) {
+    const auto words = static_cast<int>(bytes_of(type, columns) / 4);
+    Operand cache = dense(f, Type::F16, {columns, rows, 1, 1});
+    if (type != Type::F16) {
+        cache = apply(f, {.kind = Kind::Quantize, .quantized = type}, {dense(f, Type::F32, {columns, rows, 1, 1})},
+                      {f.graph.temporary(Type::I32, 1, rows * words), StridedLayout::dense(Type::I32, {words, rows, 1, 1})});
+    }
+    cache.words.type = Type::I32;
+    return cache.words.reshape(rows, words);
+}
+
+/// Two runs. Of each four rows of the mask, two are a span of zeros, one has holes and biases, and one hides all.
+void masked_attention(Fixture& f, int tokens, Type key_type, Type value_type) {
+    constexpr int depth = 150;
+    constexpr int head = 64;
+    const int rows = 2 * tokens;
+    const std::vector<float> biases = f.uniform(static_cast<size_t>(rows) * depth, -2, 2);
+    std::vector<uint16_t> halves(biases.size());
+    for (int i = 0; i < rows * depth; ++i) {
+        const int row = i / depth, position = i % depth;
+        const bool is_seen = row % 4 != 2 && position >= row + 3 && position < depth - row && (row % 4 != 1 || i % 3 > 0);
+        halves[i] = to_f16(!is_seen ? -INFINITY : row % 4 == 1 ? biases[i] : 0);
+    }
+    const Operand mask{f.resident(Type::F32, 1, rows * depth / 2, halves), StridedLayout::dense(Type::F16, {depth, tokens, 1, 2})};
+    const Operand spans = apply(f, {Kind::Unmasked}, {mask},
+                                {f.graph.temporary(Type::I32, 1, 4 * rows), StridedLayout::dense(Type::I32, {4, tokens, 1, 2})});
+    Tensor mask_words = mask.words.reshape(rows, depth / 2);
+    mask_words.type = Type::I32;
+    const int kv_slots = 3 * graph::page_size + depth;
+    const graph::Attention op{6, 2, head, head, 0.2F, 0, 5, tokens == 1 ? 1 : 0, key_type, value_type, 0, 1};
+    f.keep(op, {dense(f, Type::F32, {6 * head, rows, 1, 1}).words.reshape(rows, 6 * head),
+                ggml_cache(f, key_type, kv_slots, 2 * head), ggml_cache(f, value_type, kv_slots, 2 * head),
+                spans.words.reshape(rows, 4), f.resident(Type::I32, 2, 4, std::vector{0, 1, 2, 3, 3, 4, 5, 6}),
+                dense(f, Type::F32, {6, 1, 1, 1}).words, mask_words});
+}
+
 }  // namespace
 
 void add_strided_cases(Cases& cases) {
@@ -89,14 +126,12 @@ void add_strided_cases(Cases& cases) {
         apply(f, {.kind = Kind::Softmax, .scale = 2}, {x, mask, dense(f, Type::F32, {2, 1, 1, 1})}, x.layout.extents);
         apply(f, {.kind = Kind::Rank, .scale = -1}, {x}, x.layout.extents);
     });
-    cases.emplace_back("strided attention, masked and capped", 10 * tolerance::f32, [](Fixture& f) {
-        apply(f, {.kind = Kind::Attend, .scale = 0.3F, .softcap = 5},
-              {floats(f, {Type::F32, {40, 3, 6, 2}, {1, 240, 40, 720}}),
-               floats(f, {Type::F16, {40, 300, 2, 2}, {1, 80, 40, 24000}}), dense(f, Type::F16, {24, 300, 2, 2}),
-               floats(f, StridedLayout::dense(Type::F16, {300, 3, 1, 2}), 0, -INFINITY, 3),
-               dense(f, Type::F32, {6, 1, 1, 1})},
-              {24, 6, 3, 2});
-    });
+    cases.emplace_back("strided attention, masked and capped", tolerance::attention,
+                       [](Fixture& f) { masked_attention(f, 20, Type::F16, Type::F16); });
+    cases.emplace_back("strided attention, masked, on GGUF's blocks", tolerance::attention,
+                       [](Fixture& f) { masked_attention(f, 9, Type::Q8_0, Type::Q4_0); });
+    cases.emplace_back("strided attention, masked, decoding", tolerance::attention,
+                       [](Fixture& f) { masked_attention(f, 1, Type::Q4_0, Type::Q8_0); });
 }
 
 }  // namespace millrace::check

@@ -27,8 +27,23 @@ bool moves_values(const ggml_tensor& node) {
     return integers || (is_float(&node) && is_float(node.src[0]));
 }
 
+bool stores_values(const ggml_tensor& node) {
+    return moves_values(node) || (is_in_blocks(node) && is_float(node.src[0]) && node.src[0]->ne[0] % 64 == 0);
+}
+
+/// The node's first source, quantised if the node is.
+View to_store(Translator& t, const ggml_tensor& node) {
+    const View values = t.source(*node.src[0]);
+    if (!ggml_is_quantized(node.type)) return values;
+    graph::StridedLayout::Axes extents = values.layout.extents;
+    extents[0] = static_cast<int32_t>(ggml_row_size(node.type, extents[0]) / 4);
+    const View words = t.temporary(Type::I32, extents);
+    t.emit({.kind = Kind::Quantize, .quantized = static_cast<Type>(node.type)}, {values}, words);
+    return words;
+}
+
 void copy(Translator& t, const ggml_tensor& node) {
-    const View from = t.source(*node.src[0]);
+    const View from = to_store(t, node);
     const View to = t.target(node);
     Tensor rows = from.matrix();
     Tensor into = to.matrix();
@@ -166,7 +181,7 @@ void get_rows(Translator& t, const ggml_tensor& node) {
 }
 
 void set_rows(Translator& t, const ggml_tensor& node) {
-    t.emit({Kind::Scatter}, {t.source(*node.src[0]), t.source(*node.src[1])}, t.target(node));
+    t.emit({Kind::Scatter}, {to_store(t, node), t.source(*node.src[1])}, t.target(node));
 }
 
 bool accepts_add_id(const ggml_tensor& node) { return is_f32(&node) && is_f32(node.src[0]) && is_f32(node.src[1]); }
@@ -210,7 +225,7 @@ void argsort(Translator& t, const ggml_tensor& node) {
 
 constexpr auto rules = std::to_array<Rule>({
     {GGML_OP_DUP, moves_values, copy},
-    {GGML_OP_CPY, moves_values, copy},
+    {GGML_OP_CPY, stores_values, copy},
     {GGML_OP_CONT, moves_values, copy},
     {GGML_OP_REPEAT, moves_values, repeat},
     {GGML_OP_CONCAT, accepts_concat, concat},
@@ -226,7 +241,7 @@ constexpr auto rules = std::to_array<Rule>({
     {GGML_OP_NORM, all_float, norm},
     {GGML_OP_RMS_NORM, all_float, norm},
     {GGML_OP_GET_ROWS, accepts_get_rows, get_rows},
-    {GGML_OP_SET_ROWS, moves_values, set_rows},
+    {GGML_OP_SET_ROWS, stores_values, set_rows},
     {GGML_OP_ADD_ID, accepts_add_id, add_id},
     {GGML_OP_SUM_ROWS, is_dense_f32, sum_rows},
     {GGML_OP_MEAN, is_dense_f32, sum_rows},

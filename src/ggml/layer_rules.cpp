@@ -7,7 +7,7 @@
 #include "ggml/operators.h"
 #include "graph/ops.h"
 
-/// ggml's matmuls, rope, attention and Mamba-2.
+/// ggml's matmuls, rope and Mamba-2.
 namespace millrace::ggml {
 namespace {
 
@@ -106,22 +106,6 @@ void rope(Translator& t, const ggml_tensor& node) {
            2);
 }
 
-bool is_cache(const ggml_tensor& tensor) {
-    return tensor.type == GGML_TYPE_F16 && tensor.nb[0] == 2 && tensor.ne[0] % 8 == 0 && tensor.ne[0] <= 512 &&
-           (tensor.view_offs | tensor.nb[1] | tensor.nb[2] | tensor.nb[3]) % 16 == 0;
-}
-
-bool accepts_attention(const ggml_tensor& node) {
-    const bool alibi = parameter<float>(node, 1) != 0;
-    return !alibi && parameter<float>(node, 2) >= 0 && is_f32(node.src[0]) && node.src[0]->nb[0] == 4 &&
-           is_cache(*node.src[1]) && is_cache(*node.src[2]) && node.src[1]->ne[2] == node.src[2]->ne[2];
-}
-
-void attention(Translator& t, const ggml_tensor& node) {
-    t.emit({.kind = Kind::Attend, .scale = parameter<float>(node, 0), .softcap = parameter<float>(node, 2)},
-           t.sources(node, 5), t.target(node));
-}
-
 bool accepts_convolution(const ggml_tensor& node) {
     return is_f32(&node) && is_f32(node.src[0]) && is_f32(node.src[1]);
 }
@@ -182,7 +166,6 @@ constexpr auto rules = std::to_array<Rule>({
     {GGML_OP_MUL_MAT, accepts_matmul, product},
     {GGML_OP_MUL_MAT_ID, accepts_experts, experts},
     {GGML_OP_ROPE, accepts_rope, rope},
-    {GGML_OP_FLASH_ATTN_EXT, accepts_attention, attention},
     {GGML_OP_SSM_CONV, accepts_convolution, convolution},
     {GGML_OP_SSM_SCAN, accepts_scan, scan},
 });

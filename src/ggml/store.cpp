@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/numbers.h"
 #include "compiler/footprint.h"
+#include "kernels/gpu/packing.h"
 
 namespace millrace::ggml {
 namespace {
@@ -91,10 +92,32 @@ void Store::release(Address address, size_t bytes, bool only_in_place) {
             ++entry;
             continue;
         }
-        if (derived.in_place) put(start, derived.original.data(), derived.original.size());
+        if (derived.in_place) {
+            const std::vector<std::byte> original = unpacked(*derived.packed);
+            put(start, original.data(), original.size());
+        }
         entry = derived_.erase(entry);
         ++removals_;
     }
+}
+
+std::vector<std::byte> Store::unpacked(const graph::Resident& weight) {
+    const int matrix_rows = weight.rows / weight.matrices;
+    const size_t row_bytes = bytes_of(weight.type, weight.columns);
+    std::vector<std::byte> original(weight.rows * row_bytes);
+    for (const graph::Resident::Piece& piece : weight.pieces) {
+        std::vector<std::byte> tiles(piece.range.size);
+        device_->read(piece.range, tiles.data());
+        device_->synchronize();
+        size_t offset = gpu::codebook_bytes(weight.type);
+        for (int row = piece.first_row; row < piece.first_row + piece.rows;) {
+            const int rows = std::min(gpu::tile_rows, matrix_rows - row % matrix_rows);
+            gpu::unpack_tile(weight.type, weight.columns, &tiles[offset], rows, &original[row * row_bytes]);
+            offset += gpu::tile_bytes(weight.type, weight.columns);
+            row += rows;
+        }
+    }
+    return original;
 }
 
 std::vector<std::byte> Store::fetch(Address source, size_t bytes) {
@@ -176,8 +199,8 @@ Store::Derived& Store::derive(const ggml_tensor& tensor) {
 
 std::span<const std::byte> Store::constant(const ggml_tensor& tensor) {
     const auto known = derived_.find(address_of(tensor));
-    if (known != derived_.end() && known->second.original.size() == ggml_nbytes(&tensor)) return known->second.original;
-    return derive(tensor).original;
+    if (known != derived_.end() && known->second.constant.size() == ggml_nbytes(&tensor)) return known->second.constant;
+    return derive(tensor).constant;
 }
 
 compiler::SharedResident Store::packed(const ggml_tensor& tensor, bool allow_in_place) {
@@ -191,7 +214,8 @@ compiler::SharedResident Store::packed(const ggml_tensor& tensor, bool allow_in_
         }
     }
     Derived& derived = derive(tensor);
-    source.bytes = derived.original;
+    const std::vector<std::byte> original = std::move(derived.constant);
+    source.bytes = original;
     const compiler::SharedResident weight = compiler::declare_packed(*device_, source);
     const size_t room = allow_in_place && holds_weights(address) ? room_to_pack(device_->info(), tensor) : 0;
     derived.in_place = room > 0;
@@ -204,6 +228,7 @@ compiler::SharedResident Store::packed(const ggml_tensor& tensor, bool allow_in_
     }
     for (const graph::Resident::Piece& piece : weight->pieces) uploader_.add(*weight, piece, piece.range);
     uploader_.finish();
+    weight->original = {};
     return derived.packed = weight;
 }
 

@@ -70,7 +70,7 @@ private:
     /// What was made of a tensor's bytes.
     struct Derived {
         size_t room = 0;
-        std::vector<std::byte> original;
+        std::vector<std::byte> constant;
         compiler::SharedResident packed;
         bool in_place = false;
     };
@@ -81,6 +81,8 @@ private:
     void release(Address address, size_t bytes, bool only_in_place);
     void put(Address target, const std::byte* source, size_t bytes);
     std::vector<std::byte> fetch(Address source, size_t bytes);
+    /// A packed weight's bytes in ggml's layout.
+    std::vector<std::byte> unpacked(const graph::Resident& weight);
     Derived& derive(const ggml_tensor& tensor);
 
     Device* device_;

@@ -36,11 +36,16 @@ bool is_view(const ggml_tensor& tensor) {
 
 StridedLayout layout_of(const ggml_tensor& tensor) {
     // 64-bit integers are only ever indices, of which the low words suffice.
-    StridedLayout layout{tensor.type == GGML_TYPE_I64 ? Type::I32 : static_cast<Type>(tensor.type)};
+    const bool is_quantized = ggml_is_quantized(tensor.type);
+    StridedLayout layout{tensor.type == GGML_TYPE_I64 || is_quantized ? Type::I32 : static_cast<Type>(tensor.type)};
     for (size_t axis = 0; axis < 4; ++axis) {
         layout.extents[axis] = static_cast<int32_t>(tensor.ne[axis]);
         layout.strides[axis] =
             tensor.ne[axis] == 1 ? 0 : static_cast<int32_t>(tensor.nb[axis] / info(layout.type).bytes);
+    }
+    if (is_quantized) {
+        layout.extents[0] = static_cast<int32_t>(ggml_row_size(tensor.type, tensor.ne[0]) / 4);
+        layout.strides[0] = 1;
     }
     return layout;
 }
@@ -149,12 +154,19 @@ std::vector<View> Translator::sources(const ggml_tensor& node, size_t count) {
     return views;
 }
 
-Tensor Translator::matrix(const ggml_tensor& tensor, int axes) {
-    const View given = source(tensor);
-    if (const Tensor direct = given.matrix(axes)) return direct;
-    const View copy = temporary(word_type(given.layout.type), given.layout.extents);
-    emit({Strided::Kind::Repeat}, {given}, copy);
+Tensor Translator::matrix(const ggml_tensor& tensor, int axes) { return matrix(source(tensor), axes); }
+
+Tensor Translator::matrix(const View& view, int axes) {
+    if (const Tensor direct = view.matrix(axes)) return direct;
+    const View copy = temporary(word_type(view.layout.type), view.layout.extents);
+    emit({Strided::Kind::Repeat}, {view}, copy);
     return copy.matrix(axes);
+}
+
+View Translator::repeated(const View& view, const StridedLayout::Axes& extents) {
+    const View copy = temporary(view.layout.type, extents);
+    emit({Strided::Kind::Repeat}, {view}, copy);
+    return copy;
 }
 
 bool Translator::is_weight(const ggml_tensor& tensor) { return store_.holds_weights(address_of(tensor)); }

@@ -17,6 +17,7 @@ struct Node {
 
 bool is_view(const ggml_tensor& tensor);
 
+/// That of a quantised tensor is of its words.
 graph::StridedLayout layout_of(const ggml_tensor& tensor);
 
 /// Some of ggml's elements, in our graph.
@@ -45,6 +46,9 @@ public:
     View target(const ggml_tensor& tensor);
     /// As View::matrix, of F32 or I32, through a copy if need be.
     graph::Tensor matrix(const ggml_tensor& tensor, int axes = 1);
+    graph::Tensor matrix(const View& view, int axes = 1);
+    /// A dense copy, repeated along each axis that is longer.
+    View repeated(const View& view, const graph::StridedLayout::Axes& extents);
     graph::Tensor packed(const ggml_tensor& tensor);
     bool is_weight(const ggml_tensor& tensor);
     std::span<const std::byte> content(const ggml_tensor& tensor) { return store_.constant(tensor); }
@@ -62,7 +66,7 @@ public:
     const ggml_tensor* absorb(const ggml_tensor& node, ggml_op op);
 
     graph::Graph graph;
-    /// Rope's places, which all layers share, by ggml's positions and how often they repeat.
+    /// The places of rope and of attention, which all layers share, by ggml's positions or mask and their repetition.
     std::map<std::pair<const ggml_tensor*, int64_t>, graph::Tensor> row_info;
 
 private:

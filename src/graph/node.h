@@ -24,7 +24,7 @@ struct RowInfo {
     int32_t position;
     int32_t run;   ///< -1 for a row of padding, which comes after all others
     int32_t last;  ///< the last position that it attends to: its own, or for an encoder its text's last
-    int32_t spare;
+    int32_t uneven;  ///< its row of a mask is not all zeros between `position` and `last`
 };
 
 constexpr int max_draft_slots = 7;
@@ -120,6 +120,9 @@ struct CacheWrite {
 /// Query head h reads cache head h / (heads / kv_heads), at positions from 0, or position - window + 1, to `last`.
 /// A score is scale q.k, then softcap tanh(score / softcap). A sink is one more score, whose value is zero.
 /// Rows of padding give zeros.
+///
+/// For ggml, and only on GPUs, the caches may be given as words, and there is one more input: mask? I32 [rows, any],
+/// with a half for each position that is added to its score. A row then attends from `position` to `last`.
 struct Attention {
     int32_t heads;
     int32_t kv_heads;
@@ -132,11 +135,12 @@ struct Attention {
     Type key_type = Type::F16;
     Type value_type = Type::F16;
     int32_t latent = 0;  ///< `values` is `keys`, and a value is the last columns of its key
+    int32_t gguf_blocks = 0;  ///< as in quant::CacheLayout
 
-    quant::CacheLayout key_layout() const { return {key_type, kv_heads, key_head}; }
+    quant::CacheLayout key_layout() const { return {key_type, kv_heads, key_head, 0, gguf_blocks != 0}; }
     quant::CacheLayout value_layout() const {
         if (latent != 0) return {key_type, kv_heads, key_head, key_head - value_head};
-        return {value_type, kv_heads, value_head};
+        return {value_type, kv_heads, value_head, 0, gguf_blocks != 0};
     }
     bool quantized() const { return key_layout().quantized() || value_layout().quantized(); }
 };

@@ -99,11 +99,14 @@ public:
         check(op.window >= 0 && op.softcap >= 0, "the window and the cap are ", op.window, " and ", op.softcap,
               ", but must not be negative");
         const Tensor q = take("q", Type::F32, any, product(op.heads, op.key_head));
-        const Tensor keys = take("the key cache", Type::F16, any, columns_of(op.key_layout()));
-        take("the value cache", Type::F16, keys.rows, columns_of(op.value_layout()));
+        const Type stored = peek().type == Type::I32 ? Type::I32 : Type::F16;
+        const int halves = stored == Type::I32 ? 2 : 1;
+        const Tensor keys = take("the key cache", stored, any, columns_of(op.key_layout()) / halves);
+        take("the value cache", stored, keys.rows, columns_of(op.value_layout()) / halves);
         take_places(q);
         take_pages();
         take_optional("sinks", Type::F32, 1, op.heads);
+        take_optional("the mask", Type::I32, q.rows, any);
         return gives({{Type::F32, q.rows, product(op.heads, op.value_head)}}, keys);
     }
 

@@ -58,18 +58,19 @@ struct Strided {
         Softmax,  ///< (x, mask?, sinks?): along axis 0, of scale x[i] + mask[i % mask], with sinks[i2] as one more
                   ///< score
         Rank,     ///< (x): along axis 0, the indices that sort scale x, which is x or -x, rising
-        /// (q [size, tokens, heads, texts], keys F16 [size, KV slots, fewer heads, texts], values likewise, mask?
-        /// [KV slots, tokens, ...], sinks?) -> [value size, heads, tokens, texts]. As Attention, with the mask added to
-        /// the scores. Rows of keys and values are adjacent elements, a multiple of 8 and at most 512, at multiples of
-        /// 16 bytes.
-        Attend,
+        /// (mask [positions, tokens, 1, runs]) -> I32 [4, tokens, 1, runs]: the RowInfo with which Attention skips the
+        /// minus infinities at both ends of a row. A row of nothing else is padding.
+        Unmasked,
+        /// (x) -> I32: each row, a multiple of 64, as GGUF's blocks of `quantized`, which is Q8_0 or Q4_0, rounded as ggml
+        /// does.
+        Quantize,
     };
 
     Kind kind;
-    std::array<StridedLayout, 5> inputs;
+    std::array<StridedLayout, 3> inputs;
     StridedLayout output;
     float scale = 1;
-    float softcap = 0;
+    Type quantized = Type::Q8_0;
     int32_t depth = 1;
     std::array<int32_t, 2> depth_strides = {};
 

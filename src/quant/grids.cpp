@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/half.h"
+#include "quant/pack.h"
 
 namespace millrace::quant {
 namespace {
@@ -115,7 +116,70 @@ private:
     Codes& out_;
 };
 
+/// The mirror of GridReader. The block starts as zeros.
+class GridWriter {
+public:
+    GridWriter(Type type, std::byte* block) : type_(type), grid_(*scheme(type).grid), block_(block) {}
+
+    void factor(uint32_t bits) const {
+        if (type_ != Type::IQ1_M) return put(0, 0, bits);
+        for (int i = 0; i < 4; ++i) put(48 + 2 * i, 12, bits >> 4 * i & 15);
+    }
+
+    void group(int g, const GridGroup& fields) const {
+        const bool has_points_apart = type_ == Type::IQ2_XS;
+        const int words = 8 / grid_.width;
+        const int first = type_ == Type::IQ1_M ? 4 * g : 2 + (type_ == Type::IQ2_XXS ? 8 : 4 * words) * g;
+        for (int word = 0; word < words && !has_points_apart; ++word) put(first + 4 * word, 0, fields.words[word]);
+        for (int i = 0; i < 4; ++i) eight_weights(g, i, fields);
+        switch (type_) {
+            case Type::IQ1_S: return put(34 + 2 * g, 12, fields.scales | (fields.high & 8));
+            case Type::IQ1_M:
+                put(32 + 2 * g, 0, fields.high);
+                return put(48 + g / 2 * 2, g % 2 * 6, (fields.scales & 7) | fields.scales >> 4 << 3);
+            case Type::IQ2_XXS: return put(6 + 8 * g, 28, fields.scales);
+            case Type::IQ2_XS: return put(66 + g, 0, fields.scales);
+            case Type::IQ2_S: put(66 + g, 0, fields.high); return put(74 + g, 0, fields.scales);
+            case Type::IQ3_XXS: return put(66 + 4 * g, 28, fields.scales);
+            default: put(66 + g, 0, fields.high); return put(106, 4 * g, fields.scales);
+        }
+    }
+
+private:
+    void eight_weights(int g, int i, const GridGroup& fields) const {
+        uint32_t signs = 0;
+        for (int j = 0; j < 8; ++j)
+            signs |= (fields.words[8 / grid_.width] >> (j % 4 * 8 + GridGroup::sign_bit(2 * i + j / 4)) & 1) << j;
+        switch (type_) {
+            case Type::IQ1_S: return put(34 + 2 * g, 3 * i, fields.high >> 4 * i & 7);
+            case Type::IQ2_XXS: return put(6 + 8 * g, 7 * i, signs & 127);
+            case Type::IQ2_XS:
+                return put(2 + 8 * g, 16 * i,
+                           (fields.words[0] >> 8 * i & 255) | (fields.high >> i & 1) << 8 | (signs & 127) << 9);
+            case Type::IQ2_S: return put(34 + 4 * g, 8 * i, signs);
+            case Type::IQ3_XXS: return put(66 + 4 * g, 7 * i, signs & 127);
+            case Type::IQ3_S: return put(74 + 4 * g, 8 * i, signs);
+            default: return;
+        }
+    }
+
+    void put(int byte, int bit, uint64_t value) const {
+        for (value <<= bit % 8, byte += bit / 8; value != 0; value >>= 8) block_[byte++] |= static_cast<std::byte>(value);
+    }
+
+    Type type_;
+    const Grid& grid_;
+    std::byte* block_;
+};
+
 }  // namespace
+
+void pack_grid(Type type, std::span<const GridGroup, 8> groups, uint16_t factor, std::byte* block) {
+    std::memset(block, 0, info(type).bytes);
+    const GridWriter writer(type, block);
+    writer.factor(factor);
+    for (int group = 0; group < 8; ++group) writer.group(group, groups[group]);
+}
 
 [[gnu::flatten]] void unpack_grid(Type type, const uint8_t* block, Codes& out) {
     const Grid& grid = *scheme(type).grid;

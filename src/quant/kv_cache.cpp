@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/half.h"
 #include "base/printable.h"
+#include "quant/codes.h"
 
 namespace millrace::quant {
 namespace {
@@ -82,6 +83,7 @@ void CacheLayout::write(const float* values, int head_index, std::byte* row) con
 }
 
 void CacheLayout::read(const std::byte* row, int head_index, float* values) const {
+    if (quantized() && gguf_blocks) return dequantize(type, row + head_index * bytes_of(type, head), head, values);
     for (int column = skipped; column < head; ++column, ++values) {
         const auto word = load<uint32_t>(row, head_index * head_words() + column / (32 / bits()));
         const uint32_t code = word >> shift(column) & ((1U << bits()) - 1);

@@ -17,6 +17,7 @@ struct CacheLayout {
     int heads = 0;
     int head = 0;
     int skipped = 0;  ///< first columns of each head that a reader leaves out
+    bool gguf_blocks = false;  ///< a quantised row is GGUF's blocks, as in ggml's cache. Such a row is only read.
 
     bool quantized() const { return type != Type::F16; }
     int bits() const { return type == Type::F16 ? 16 : type == Type::Q8_0 ? 8 : 4; }
@@ -25,7 +26,7 @@ struct CacheLayout {
     int head_words() const { return padded() / (32 / bits()); }
     int scale_words() const { return quantized() ? divide_up(padded(), 2 * block) : 0; }
     int first_scale() const { return heads * head_words(); }
-    int64_t row_words() const { return round_up(int64_t{heads} * (head_words() + scale_words()), 4); }
+    int64_t row_words() const { return round_up(int64_t{heads} * (head_words() + scale_words()), gguf_blocks ? 1 : 4); }
 
     /// An element is (code - zero) * scale.
     int zero() const { return 1 << (bits() - 1); }

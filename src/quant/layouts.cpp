@@ -169,6 +169,11 @@ void read_nvfp4(const Reader& in) {
     in.codes<64, Plane{4, 4, 8}>();
 }
 
+void write_nvfp4(const Writer& out) {
+    std::copy_n(&out.in.scales[4 * out.index], 4, out.block);
+    out.codes<64, Plane{4, 4, 8}>();
+}
+
 template <class Block>
 [[gnu::always_inline]] inline void lay_out(Type type, const Block& b) {
     switch (type) {
@@ -236,7 +241,10 @@ void pack(Type type, const Codes& codes, int count, std::byte* blocks) {
     std::memset(blocks, 0, bytes_of(type, count));
     auto* bytes = reinterpret_cast<uint8_t*>(blocks);
     const TypeInfo format = info(type);
-    for (int b = 0; b * format.block < count; ++b) lay_out(type, Writer{bytes + b * format.bytes, codes, b});
+    for (int b = 0; b * format.block < count; ++b) {
+        const Writer block{bytes + b * format.bytes, codes, b};
+        type == Type::NVFP4 ? write_nvfp4(block) : lay_out(type, block);
+    }
 }
 
 }  // namespace millrace::quant

@@ -6,6 +6,7 @@
 #include <numbers>
 
 #include "base/error.h"
+#include "base/half.h"
 #include "reference/operands.h"
 
 namespace millrace::reference {
@@ -63,19 +64,20 @@ void recur(Inputs in, Outputs out, const Step& step) {
 
 /// One head's result for one row.
 std::vector<double> attend(const Attention& op, Inputs in, int row, int head) {
-    const Input &keys = in[1], &values = in[2], &pages = in[4], &sinks = in[5];
+    const Input &keys = in[1], &values = in[2], &pages = in[4], &sinks = in[5], &mask = in[6];
     const auto place = in[3].as<RowInfo>(row);
     std::vector<double> sum(op.value_head);
     if (place.run < 0) return sum;
 
     const int kv_head = head / (op.heads / op.kv_heads);
-    const int first = op.window > 0 ? std::max(0, place.position - op.window + 1) : 0;
+    const int first = mask ? place.position : op.window > 0 ? std::max(0, place.position - op.window + 1) : 0;
     const std::vector<double> q = slice(in[0], row, head * op.key_head, op.key_head);
     std::vector<double> scores;
     for (int position = first; position <= place.last; ++position) {
         const int kv_slot = kv_slot_of(pages, place.run, position);
         const double score = op.scale * dot(q, cached(keys, op.key_layout(), kv_slot, kv_head));
         scores.push_back(op.softcap > 0 ? op.softcap * std::tanh(score / op.softcap) : score);
+        if (mask) scores.back() += from_f16(mask.as<uint32_t>(row, position / 2) >> position % 2 * 16);
     }
     if (sinks) scores.push_back(sinks(0, head));
     const std::vector<double> weights = softmax(scores);

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "base/half.h"
+#include "quant/pack.h"
 #include "reference/operands.h"
 
 namespace millrace::reference {
@@ -102,14 +103,14 @@ private:
     }
 
     /// All zeros if every score is masked.
-    std::vector<double> probabilities(std::vector<double> scores, int mask, Axes at) const {
+    std::vector<double> probabilities(std::vector<double> scores, Axes at) const {
         const size_t count = scores.size();
         for (double& score : scores) {
-            const double bias = load(mask, at);
+            const double bias = load(1, at);
             score = std::isinf(bias) ? bias : score + bias;
             ++at[0];
         }
-        if (in_[mask + 1]) scores.push_back(load(mask + 1, {at[2], 0, 0, 0}));
+        if (in_[2]) scores.push_back(load(2, {at[2], 0, 0, 0}));
         if (std::isinf(std::ranges::max(scores))) return std::vector<double>(count);
         scores = softmax(std::move(scores));
         scores.resize(count);
@@ -117,33 +118,40 @@ private:
     }
 
     std::vector<double> row(const Axes& at) const {
-        if (op_.kind == Strided::Kind::Attend) return attended(at[1], at[2], at[3]);
+        if (op_.kind == Strided::Kind::Unmasked) return unmasked(line(0, at), at[3]);
+        if (op_.kind == Strided::Kind::Quantize) return quantized(line(0, at));
         std::vector<double> scaled = line(0, at);
         for (double& value : scaled) value *= op_.scale;
-        if (op_.kind == Strided::Kind::Softmax) return probabilities(scaled, 1, at);
+        if (op_.kind == Strided::Kind::Softmax) return probabilities(scaled, at);
         std::vector<double> order(scaled.size());
         std::iota(order.begin(), order.end(), 0.0);
         std::ranges::stable_sort(order, {}, [&](double index) { return scaled[static_cast<size_t>(index)]; });
         return order;
     }
 
-    std::vector<double> attended(int head, int token, int text) const {
-        const Axes& keys = op_.inputs[1].extents;
-        const int cache_head = head / (op_.inputs[0].extents[2] / keys[2]);
-        const std::vector<double> query = line(0, {0, token, head, text});
-        std::vector<double> scores(keys[1]);
-        for (int kv_slot = 0; kv_slot < keys[1]; ++kv_slot) {
-            const double score = op_.scale * dot(query, line(1, {0, kv_slot, cache_head, text}));
-            scores[kv_slot] = op_.softcap > 0 ? op_.softcap * std::tanh(score / op_.softcap) : score;
+    static std::vector<double> unmasked(const std::vector<double>& mask, double run) {
+        std::vector<double> seen;
+        for (size_t position = 0; position < mask.size(); ++position)
+            if (!std::isinf(mask[position])) seen.push_back(static_cast<double>(position));
+        if (seen.empty()) return {0, -1, 0, 0};
+        const bool is_even = static_cast<double>(std::ranges::count(mask, 0.0)) == seen.back() - seen.front() + 1;
+        return {seen.front(), run, seen.back(), is_even ? 0.0 : 1.0};
+    }
+
+    std::vector<double> quantized(const std::vector<double>& values) const {
+        const int zero = quant::scheme(op_.quantized).zero;
+        std::vector<int32_t> words(op_.output.extents[0]);
+        auto* block = reinterpret_cast<std::byte*>(words.data());
+        for (size_t first = 0; first < values.size(); first += 32, block += info(op_.quantized).bytes) {
+            const std::span own = std::span(values).subspan(first, 32);
+            const double extreme = std::ranges::max(own, {}, [](double value) { return std::abs(value); });
+            const double scale = op_.quantized == Type::Q8_0 ? std::abs(extreme) / 127 : extreme / -8;
+            quant::Codes codes{.factor = {static_cast<float>(scale)}};
+            for (size_t i = 0; i < own.size(); ++i)
+                codes.codes[i] = zero + std::min<int64_t>(scale == 0 ? 0 : std::lround(own[i] / scale), zero - 1);
+            quant::pack(op_.quantized, codes, 32, block);
         }
-        const std::vector<double> weights = probabilities(scores, 3, {0, token, head, text});
-        std::vector<double> sums(op_.output.extents[0]);
-        for (int kv_slot = 0; kv_slot < keys[1]; ++kv_slot) {
-            if (weights[kv_slot] == 0) continue;
-            const std::vector<double> value = line(2, {0, kv_slot, cache_head, text});
-            for (size_t i = 0; i < sums.size(); ++i) sums[i] += weights[kv_slot] * value[i];
-        }
-        return sums;
+        return {words.begin(), words.end()};
     }
 
     const Strided& op_;

@@ -281,6 +281,54 @@ TEST_F(Ggml, AWeightIsRepackedInPlaceYetKeepsItsLayoutAndMayChange) {
     EXPECT_EQ(s.read(result), expected);
 }
 
+TEST_F(Ggml, AWeightOfAnyTypeComesBackFromItsPackedForm) {
+    std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
+    for (const TypeInfo& type : weight_types()) {
+        ggml_tensor tensor{.type = static_cast<ggml_type>(type.type), .ne = {512, 33, 2, 1}};
+        const size_t row_bytes = bytes_of(type.type, 512);
+        std::ranges::copy(std::array<size_t, 4>{static_cast<size_t>(type.bytes), row_bytes, 33 * row_bytes, 66 * row_bytes}, tensor.nb);
+        Bytes bytes(66 * row_bytes);
+        // No scale may be NaN, have a sign that NVFP4 ignores, or be one of MXFP4's subnormals.
+        for (size_t i = 0; i < bytes.size(); ++i) {
+            const uint32_t finite = random() & (i / row_bytes % 2 == 0 ? 0xEF : 0xDF);
+            const uint32_t usual = type.type == Type::NVFP4 && i % type.bytes < 4 ? finite & 0x7F : finite;
+            bytes[i] = static_cast<std::byte>(type.type == Type::MXFP4 && i % type.bytes == 0 ? usual | 2 : usual);
+        }
+        ggml::Store& store = session->store();
+        const ggml::Address address = store.allocate(ggml::room_for(device->info(), tensor));
+        tensor.data = std::bit_cast<void*>(address);
+        store.hold_weights(address);
+        store.write(address, bytes.data(), bytes.size());
+        EXPECT_TRUE(store.packed(tensor, true)->original.empty());
+        Bytes read(bytes.size());
+        store.read(address, read.data(), read.size());
+        device->synchronize();
+        EXPECT_TRUE(read == bytes) << type.name;
+    }
+}
+
+TEST_F(Ggml, AttentionWritesAndReadsTheStreamsOfAQuantisedCache) {
+    for (const ggml_type type : {GGML_TYPE_F16, GGML_TYPE_Q8_0, GGML_TYPE_Q4_0}) {
+        for (const int kv_slots : {64, 50}) {
+            Scene s(*session);
+            ggml_tensor* places = s.integers<int64_t>({5, 6, 7, kv_slots + 2, kv_slots + 3, kv_slots + 4});
+            const auto cache = [&] {
+                ggml_tensor* rows = s.input(type, {128, 2 * kv_slots});
+                s.expand(ggml_set_rows(s.c, rows, s.input(GGML_TYPE_F32, {128, 6}), places));
+                return ggml_view_4d(s.c, rows, 64, 41, 2, 2, rows->nb[1], rows->nb[1] / 2, kv_slots * rows->nb[1], 0);
+            };
+            ggml_tensor* mask = ggml_new_tensor_4d(s.c, GGML_TYPE_F16, 41, 3, 1, 2);
+            for (int i = 0; i < 41 * 6; ++i)
+                static_cast<ggml_fp16_t*>(mask->data)[i] = ggml_fp32_to_fp16(i % 41 > 9 && i % 5 > 0 ? -INFINITY : 0);
+            ggml_tensor* keys = cache();
+            ggml_tensor* queries = s.input(GGML_TYPE_F32, {64, 3, 4, 2});
+            s.finish(ggml_flash_attn_ext(s.c, queries, keys, cache(), mask, 0.5F, 0, 0));
+            session->compute(s.nodes);
+            EXPECT_LT(s.error(), 0.01) << ggml_type_name(type) << ' ' << kv_slots;
+        }
+    }
+}
+
 TEST_F(Ggml, WhatIsNotSupportedIsSaidAndRefused) {
     Scene s(*session);
     ggml_tensor* sine = ggml_sin(s.c, s.input(GGML_TYPE_F32, {8}));

@@ -170,6 +170,9 @@ void run(const CacheWrite& op, const Call& call) {
     });
 }
 
-void run(const Attention& op, const Call& call) { Attender(op, call).run(); }
+void run(const Attention& op, const Call& call) {
+    require(!call.in[6] && op.gguf_blocks == 0, "attention on ggml's cache runs only on GPUs");
+    Attender(op, call).run();
+}
 
 }  // namespace millrace::cpu

@@ -72,6 +72,7 @@ struct Attending {
     Tensor pages;
     Tensor sinks;
     Tensor output;
+    Tensor mask;
     /// When decoding: the rows' own keys and values, which the kernel writes to the cache as well as attends to.
     std::optional<std::array<Heads, 2>> fresh;
 };

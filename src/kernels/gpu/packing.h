@@ -20,5 +20,7 @@ size_t tile_bytes(Type type, int columns);
 
 /// Repacks up to `tile_rows` rows from the file's layout, without loss. Missing rows become zeros.
 void pack_tile(Type type, int columns, const std::byte* rows, int row_count, std::byte* tile);
+/// Its inverse. Scales that kernels take for zero, which MXFP4 and NVFP4 can write in several ways, come back in one.
+void unpack_tile(Type type, int columns, const std::byte* tile, int row_count, std::byte* rows);
 
 }  // namespace millrace::gpu

@@ -20,12 +20,34 @@ Context::Context(LaunchBuilder& builder, const Attending& job)
       pages(builder, job.pages),
       sinks(builder.read("sinks", job.sinks)) {
     builder.fix(key_of(op));
+    if (job.mask) {
+        mask = builder.bind("mask", {.tensor = job.mask});
+        mask_stride = builder.argument(static_cast<uint32_t>(job.mask.stride));
+    }
     // The depth is not known here, only its bound, of which a typical step uses about a third.
     const double depth = std::min(job.pages.columns * graph::page_size / 3, op.window > 0 ? op.window : INT32_MAX);
     const double sizes = op.key_head + op.value_head;
     const double words = op.key_layout().row_words() + (op.latent != 0 ? 0 : op.value_layout().row_words());
     builder.costs(4 * words * depth * job.pages.rows, 2 * sizes * op.heads * depth * job.output.rows);
     builder.at_worst(3);
+}
+
+MaskRow Context::mask_of(const Kernel& k, U32 row) const {
+    if (mask < 0) return {};
+    return {Words(mask), row * mask_stride.in(k), row_info.last(row), row_info.is_uneven(row)};
+}
+
+F32 MaskRow::apply(Kernel& k, F32 score, const std::function<U32()>& position) const {
+    if (!row_) return score;
+    constexpr uint32_t minus_infinity = 0xFC00;
+    Var<F32> masked("masked", score);
+    k.when(row_->is_uneven, [&] {
+        const U32 at = min(position(), row_->last);
+        const U32 half = row_->words.load(row_->start + at / 2) >> at % 2 * 16 & 0xFFFF;
+        const Bool hidden = half == minus_infinity;
+        masked = select(hidden, 2 * no_score, score + low_half(select(hidden, 0, half)));
+    });
+    return masked;
 }
 
 F32 Context::capped(F32 score) const { return op.softcap > 0 ? softcap(score, op.softcap) : score; }

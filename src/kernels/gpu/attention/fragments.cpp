@@ -112,6 +112,7 @@ private:
         U32 run;
         U32 first;
         U32 last;
+        MaskRow mask;
     };
 
     using Fetched = std::vector<std::vector<Var<U32>>>;
@@ -140,7 +141,7 @@ private:
         const U32 row = k_.let("row", min(line / pitch, rows - 1));
         const U32 head = k_.let("head", kv_head_ * context_.group() + min(line % pitch, context_.group() - 1));
         lines_.push_back({line / pitch < rows && line % pitch < context_.group(), row, head, context_.row_info.run(row),
-                          context_.first(context_.row_info.position(row)), context_.row_info.last(row)});
+                          context_.first(context_.row_info.position(row)), context_.row_info.last(row), context_.mask_of(k_, row)});
         const View& sinks = context_.sinks;
         tops_.emplace_back("top", sinks ? select(split_ == 0, sinks[0].load(head), no_score) : F32(no_score));
         totals_.emplace_back("total", sinks ? select(split_ == 0 && t_ == 0, F32(1.0F), 0.0F) : F32(0.0F));
@@ -190,7 +191,7 @@ private:
         const int slots = schedule_.kv_slots;
         // A tile goes to the same split wherever the span begins.
         const U32 skipped = (split_ + splits_ - begin / slots % splits_) % splits_;
-        const U32 start = (begin / slots + (op_.window > 0 ? skipped : split_)) * slots;
+        const U32 start = (begin / slots + (context_.starts_late() ? skipped : split_)) * slots;
         const U32 stride = splits_ * slots;
         const U32 count = k_.let("count", (max(end, start) - start + stride - 1) / stride);
         const auto position_of = [&](U32 unbounded) {
@@ -239,7 +240,7 @@ private:
         Var<U32> end("end", UINT32_MAX);
         for (const Line& line : lines_) {
             begin = max(begin.get(), line.first);
-            end = min(end.get(), select(line.run == run, line.last + 1, 0));
+            end = min(end.get(), line.mask.even_end(select(line.run == run, line.last + 1, 0)));
         }
         return {begin, end};
     }
@@ -443,7 +444,9 @@ private:
             scores[i] = vec4_of(make_four([&](int e) {
                 const Line& line = lines_[i / columns * 2 + e / 2];
                 const U32 reach = select(line.run == run, line.last + 1 - line.first, 0);
-                return select(tile + t_ * 2 - line.first + (i % columns * 8 + e % 2) < reach, four[e], 2 * no_score);
+                const int offset = i % columns * 8 + e % 2;
+                const F32 score = line.mask.apply(k_, four[e], [&] { return tile + t_ * 2 + offset; });
+                return select(tile + t_ * 2 - line.first + offset < reach, score, 2 * no_score);
             }));
         }
     }

@@ -12,6 +12,7 @@ struct RowInfos {
     U32 position(U32 row) const { return view.word(row, 0); }
     U32 run(U32 row) const { return view.word(row, 1); }
     U32 last(U32 row) const { return view.word(row, 2); }
+    Bool is_uneven(U32 row) const { return view.word(row, 3) != 0; }
     static Bool padding(U32 run) { return as_signed(run) < 0; }
 };
 

@@ -68,8 +68,32 @@ U32 KvCache::stored_index(U32 index, int span, int reach) const {
     return (spans(span) < reach ? min(index, spans(span) - 1) : index) + layout_.skipped / span;
 }
 
+// Every other block starts in the middle of a word. Its codes are put in the order of the cache's own layout.
+std::vector<U32> KvCache::fetch_from_block(U32 kv_slot, U32 column, int span) const {
+    const int bits = layout_.bits();
+    const U32 block = column / CacheLayout::block * info(layout_.type).bytes;
+    const U32 first = block + 2 + column % (4 * bits);
+    std::vector<U32> loaded;
+    for (int byte = 0; byte <= span; byte += 4) loaded.push_back(view_.word(kv_slot, (first + std::min(byte, span - 2)) / 4));
+    std::vector<U32> bytes;
+    for (int i = 0; i < span / 4; ++i) {
+        const U32 four = select(first % 4 == 0, loaded[i], loaded[i] >> 16 | loaded[i + 1] << 16);
+        bytes.push_back(bits == 8 ? four ^ 0x80808080U : four >> column % CacheLayout::block / 16 * 4);
+    }
+    std::vector<U32> fetched;
+    for (int start = 0; start < span; start += 32 / bits) {
+        Var<U32> word("word", 0);
+        for (int i = start; i < start + 32 / bits; ++i)
+            word = word.get() | (bytes[i / 4] >> i % 4 * 8 & (2 * layout_.zero() - 1)) << layout_.shift(i);
+        fetched.push_back(word);
+    }
+    fetched.push_back((view_.word(kv_slot, block / 4) >> block % 4 * 8 & 0xffffU) * 0x10001U);
+    return fetched;
+}
+
 std::vector<U32> KvCache::fetch(U32 kv_slot, U32 head, U32 index, int span, int reach) const {
     const U32 stored = stored_index(index, span, reach);
+    if (layout_.quantized() && layout_.gguf_blocks) return fetch_from_block(kv_slot, head * layout_.head + stored * span, span);
     const int count = span * layout_.bits() / 32;
     std::vector<U32> fetched;
     if (count == 4) {

@@ -36,6 +36,7 @@ public:
                const std::vector<F32>& values) const;
 
 private:
+    std::vector<U32> fetch_from_block(U32 kv_slot, U32 column, int span) const;
     U32 stored_index(U32 index, int span, int reach) const;
     U32 scale_bits(U32 word, U32 index, int span, int reach) const;
 

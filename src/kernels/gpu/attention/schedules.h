@@ -7,12 +7,37 @@ namespace millrace::gpu {
 /// The score of a position that is not attended to. It is finite so that differences of scores are.
 constexpr float no_score = -1e30F;
 
+/// One row of a mask, or nothing where there is none.
+class MaskRow {
+public:
+    MaskRow() = default;
+    MaskRow(Words words, U32 start, U32 last, Bool is_uneven) : row_{{words, start, last, is_uneven}} {}
+
+    /// The end of the positions whose scores it leaves as they are, given that of those it attends to.
+    U32 even_end(U32 end) const { return row_ ? select(row_->is_uneven, 0, end) : end; }
+    F32 apply(Kernel& k, F32 score, const std::function<U32()>& position) const;
+
+private:
+    struct Present {
+        Words words;
+        U32 start;
+        U32 last;
+        Bool is_uneven;
+    };
+    std::optional<Present> row_;
+};
+
 /// What all schedules of attention bind alike.
 struct Context {
     Context(LaunchBuilder& builder, const Attending& job);
 
     /// The first position that a row attends to.
-    U32 first(U32 position) const { return op.window > 0 ? max(position + 1, op.window) - op.window : U32(0); }
+    U32 first(U32 position) const {
+        return mask >= 0 ? position : op.window > 0 ? max(position + 1, op.window) - op.window : U32(0);
+    }
+    /// Whether that may be other than 0.
+    bool starts_late() const { return op.window > 0 || mask >= 0; }
+    MaskRow mask_of(const Kernel& k, U32 row) const;
     F32 capped(F32 score) const;
     int group() const { return op.heads / op.kv_heads; }
 
@@ -22,6 +47,8 @@ struct Context {
     RowInfos row_info;
     Pages pages;
     View sinks;
+    int mask = -1;  ///< its operand. It grows with the depth, so its stride is an argument.
+    Argument mask_stride;
 };
 
 /// The numbers from `low` to `high`, if `holds`.

@@ -74,6 +74,7 @@ public:
           run_(k.let("run", context_.row_info.run(row_))),
           first_(k.let("first", context_.first(context_.row_info.position(row_)))),
           last_(k.let("last", context_.row_info.last(row_))),
+          mask_(context_.mask_of(k, row_)),
           top_("top", context_.sinks ? context_.sinks[0].load(head_) : F32(no_score)),
           total_("total", context_.sinks ? F32(1.0F / static_cast<float>(geometry.lanes)) : F32(0.0F)) {}
 
@@ -201,7 +202,9 @@ private:
             const Four four = floats_of(
                 memory_.load_vec4(line_ * geometry_.score_line + part * (count / 4) + (geometry_.scores + vec4)));
             for (int i = 0; i < 4; ++i) {
-                scores.push_back(select(from + (4 * vec4 + i) < reach, context_.capped(four[i]), 2 * no_score));
+                const U32 distance = from + (4 * vec4 + i);
+                const F32 score = mask_.apply(k_, context_.capped(four[i]), [&] { return first_ + distance; });
+                scores.push_back(select(distance < reach, score, 2 * no_score));
                 largest = max(largest, scores.back());
             }
         }
@@ -282,6 +285,7 @@ private:
     U32 run_;
     U32 first_;
     U32 last_;
+    MaskRow mask_;
     Var<F32> top_;
     Var<F32> total_;
     std::vector<MatrixA> queries_;

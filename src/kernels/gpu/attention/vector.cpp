@@ -87,11 +87,12 @@ public:
           // When decoding, the page table is read without waiting for the row's place.
           run_(op_.decoding != 0 ? row_ : select(padding_, 0, context_.row_info.run(row_))),
           first_(k.let("first", context_.first(context_.row_info.position(row_)))),
-          end_(k.let("end", select(padding_, 0, context_.row_info.last(row_) + 1))) {}
+          end_(k.let("end", select(padding_, 0, context_.row_info.last(row_) + 1))),
+          mask_(context_.mask_of(k, row_)) {}
 
     void run() {
         const U32 begin =
-            (op_.window > 0 ? first_ / schedule_.kv_slots * schedule_.kv_slots : U32(0)) + split_ * schedule_.chunk();
+            (context_.starts_late() ? first_ / schedule_.kv_slots * schedule_.kv_slots : U32(0)) + split_ * schedule_.chunk();
         for (int i = 0; i < 2 * schedule_.kv_slots; ++i)
             fetched_.push_back(k_.vars<U32>("fetched", cache(i % 2).words(8), 0));
         k_.pin([&] { find_kv_slots(begin); });
@@ -112,7 +113,7 @@ public:
             std::vector<Bool> valid;
             valid.reserve(schedule_.kv_slots);
             for (int i = 0; i < schedule_.kv_slots; ++i) valid.push_back(attended(chunk, i, end_));
-            absorb(spans, valid);
+            absorb(chunk, spans, valid);
         });
         const Words reduction = k_.shared("reduction", schedule_.teams() * (width_ + 4));
         for (int head = 0; head < schedule_.heads; ++head) finish(head, reduction);
@@ -121,7 +122,7 @@ public:
 private:
     Bool attended(U32 chunk, int kv_slot, U32 end) const {
         const U32 position = chunk + team_ * schedule_.kv_slots + kv_slot;
-        return op_.window > 0 ? position >= first_ && position < end : position < end;
+        return context_.starts_late() ? position >= first_ && position < end : position < end;
     }
 
     const KvCache& cache(int part) const { return part == 0 ? context_.keys : context_.values; }
@@ -211,7 +212,7 @@ private:
     }
 
     /// `spans` is a key and a value for each KV slot.
-    void absorb(const std::vector<std::vector<U32>>& spans, const std::vector<Bool>& valid) {
+    void absorb(U32 chunk, const std::vector<std::vector<U32>>& spans, const std::vector<Bool>& valid) {
         const size_t kv_slots = valid.size();
         std::vector<F32> dots;
         std::vector<std::vector<F32>> values;
@@ -231,8 +232,9 @@ private:
             const F32 old_top = tops_[head];
             std::vector<F32> scores;
             for (size_t kv_slot = 0; kv_slot < kv_slots; ++kv_slot) {
-                scores.push_back(
-                    select(valid[kv_slot], context_.capped(dots[kv_slot * tops_.size() + head]), 2 * no_score));
+                const F32 score = mask_.apply(k_, context_.capped(dots[kv_slot * tops_.size() + head]),
+                                              [&] { return chunk + team_ * schedule_.kv_slots + kv_slot; });
+                scores.push_back(select(valid[kv_slot], score, 2 * no_score));
                 tops_[head] = max(tops_[head], scores.back());
             }
             const F32 top = tops_[head];
@@ -302,6 +304,7 @@ private:
     U32 run_;
     U32 first_;
     U32 end_;
+    MaskRow mask_;
     Var<U32> first_kv_slot_{"first_kv_slot", 0};  ///< of those fetched
     std::vector<std::vector<Var<U32>>> fetched_;
     std::vector<F32> queries_;

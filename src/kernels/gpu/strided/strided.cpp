@@ -148,6 +148,15 @@ Launch contract(const graph::Node& node, const Strided& op) {
     });
 }
 
+/// Stands for minus infinity, with which shading languages need not compute.
+constexpr float masked_score = -1e30F;
+
+/// The score plus the mask's element, or `masked_score`.
+F32 masked(F32 score, U32 mask_bits) {
+    const Bool hidden = mask_bits == 0xFF800000U;
+    return select(hidden, masked_score, max(score + as_float(select(hidden, 0, mask_bits)), masked_score));
+}
+
 Launch softmax(const graph::Node& node, const Strided& op) {
     LaunchBuilder builder("strided_softmax");
     const Elements x(builder, "x", node.inputs[0], op.inputs[0].type, access_in_step(op));
@@ -248,18 +257,14 @@ U32 Elements::bits(U32 element) const {
     return select((own & 0x7FFF) == 0x7C00, (own & 0x8000) << 16 | 0x7F800000, bits_of(low_half(own)));
 }
 
-F32 masked(F32 score, U32 mask_bits) {
-    const Bool hidden = mask_bits == 0xFF800000U;
-    return select(hidden, masked_score, max(score + as_float(select(hidden, 0, mask_bits)), masked_score));
-}
-
 void strided(Target& target, const graph::Node& node) {
     const Strided& op = *node.as<Strided>();
     switch (op.kind) {
         case Kind::Contract: return target.launches.push_back(contract(node, op));
         case Kind::Softmax: return target.launches.push_back(softmax(node, op));
         case Kind::Rank: return target.launches.push_back(rank(node, op));
-        case Kind::Attend: return attend_with_mask(target, node);
+        case Kind::Unmasked: return target.launches.push_back(find_unmasked(node, op));
+        case Kind::Quantize: return target.launches.push_back(quantize_rows(node, op));
         default: return map(target, node, op);
     }
 }

@@ -6,7 +6,9 @@
 namespace millrace::gpu {
 
 void strided(Target& target, const graph::Node& node);
-void attend_with_mask(Target& target, const graph::Node& node);
+/// These two serve ggml's KV cache.
+Launch find_unmasked(const graph::Node& node, const graph::Strided& op);
+Launch quantize_rows(const graph::Node& node, const graph::Strided& op);
 
 using Index = std::array<U32, 4>;
 
@@ -44,11 +46,5 @@ struct Elements {
     int operand = -1;
     bool half = false;
 };
-
-/// Stands for minus infinity, with which shading languages need not compute.
-constexpr float masked_score = -1e30F;
-
-/// The score plus the mask's element, or `masked_score`.
-F32 masked(F32 score, U32 mask_bits);
 
 }  // namespace millrace::gpu
