@@ -5,9 +5,6 @@ constexpr int tile_strips = tile_rows / lanes;
 /// Up to this many lines, expanding the weights would cost more than it saves.
 constexpr int stream_lines = has_vnni ? few_lines : 3;
 
-/// The bytes by which each stream is fetched ahead of the arithmetic.
-constexpr int stream_ahead = 1024;
-
 /// Adds one slice of one tile to `sums`, which is [lines][tile_rows].
 template <Form F>
 HWY_INLINE void add_slice(const Reader<F>& reader, const std::byte* record, int slice, std::span<const Line> lines,

@@ -7,8 +7,6 @@ constexpr hn::Repartition<int16_t, decltype(floats)> shorts;
 using Bytes = hn::Vec<decltype(bytes)>;
 using SignedBytes = hn::Vec<decltype(signed_bytes)>;
 
-/// With it, one instruction adds four products to 32 bits. Without, pairs of products must fit in 16.
-constexpr bool has_vnni = HWY_TARGET == HWY_AVX3_DL;
 /// ARM's: four products of signed bytes at once, and those of two rows with two others. Highway has no targets for
 /// these, so two of its others stand for them.
 constexpr bool has_i8mm = HWY_TARGET == HWY_NEON_BF16;
@@ -208,11 +206,15 @@ HWY_INLINE void settle([[maybe_unused]] Vector& value) {
 #endif
 }
 
-/// Adds the products of each lane's four signed bytes to it.
+/// Adds the products of each lane's four bytes to it. Those of `b` are signed, and on ARM those of `a` too.
 template <class Sums, class A, class B>
-HWY_INLINE void add_dot_products([[maybe_unused]] Sums& sums, [[maybe_unused]] A a, [[maybe_unused]] B b) {
+HWY_INLINE void add_dot_products(Sums& sums, A a, B b) {
 #if HWY_ARCH_ARM_A64
     asm(".arch_extension dotprod\nsdot %0.4s, %1.16b, %2.16b" : "+w"(sums.raw) : "w"(a.raw), "w"(b.raw));
+#elif HWY_TARGET == HWY_AVX2
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums.raw) : "x"(a.raw), "x"(b.raw));
+#else
+    sums = hn::SumOfMulQuadAccumulate(ints, a, b, sums);
 #endif
 }
 
@@ -236,9 +238,7 @@ public:
     }
 
     HWY_INLINE void add(int quad, Bytes codes, SignedBytes x) {
-        if constexpr (has_vnni) {
-            total_ = hn::SumOfMulQuadAccumulate(ints, codes, x, total_);
-        } else if constexpr (has_dotprod) {
+        if constexpr (has_vnni || has_dotprod) {
             add_dot_products(total_, codes, x);
         } else {
             if constexpr (F.wide()) {

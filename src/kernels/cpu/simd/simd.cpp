@@ -12,6 +12,7 @@
 #include <numbers>
 
 #include "base/error.h"
+#include "base/os.h"
 #include "base/platform.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/scratch.h"
@@ -40,17 +41,23 @@ namespace {
 // clang-format off
 #include "kernels/cpu/simd/vectors-inl.h"
 #include "kernels/cpu/simd/rows-inl.h"
-#include "kernels/cpu/simd/codes-inl.h"
-#include "kernels/cpu/simd/grids-inl.h"
-#include "kernels/cpu/simd/code_matmul-inl.h"
 #include "kernels/cpu/simd/float_matmul-inl.h"
 #include "kernels/cpu/simd/attention-inl.h"
 #include "kernels/cpu/simd/recurrent-inl.h"
 // clang-format on
 
-constexpr Simd table{
-    quantize, multiply_codes, multiply_floats, attend_many, attend_one, merge_segments, unary, binary, norm,
-    rotate,   hadamard,       add_scaled,      add_product, narrow,     largest,        dot,   scan,   delta_rule};
+namespace usual {
+constexpr bool has_vnni = HWY_TARGET == HWY_AVX3_DL;
+#include "kernels/cpu/simd/table-inl.h"
+}  // namespace usual
+
+// Highway has no target for AVX2 with VNNI.
+#if HWY_TARGET == HWY_AVX2
+namespace with_vnni {
+constexpr bool has_vnni = true;
+#include "kernels/cpu/simd/table-inl.h"
+}  // namespace with_vnni
+#endif
 
 }  // namespace
 }  // namespace millrace::cpu::HWY_NAMESPACE
@@ -72,19 +79,22 @@ std::vector<Choice> choices() {
         __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512vbmi2") &&
         __builtin_cpu_supports("avx512bitalg") && __builtin_cpu_supports("avx512vpopcntdq") &&
         __builtin_cpu_supports("gfni")) {
-        found.push_back({"avx512", &N_AVX3_DL::table});
+        found.push_back({"avx512", &N_AVX3_DL::usual::table});
     }
 #endif
 #if HWY_TARGETS & HWY_AVX2
-    if (__builtin_cpu_supports("x86-64-v3")) found.push_back({"avx2", &N_AVX2::table});
+    if (__builtin_cpu_supports("x86-64-v3")) {
+        if (__builtin_cpu_supports("avxvnni")) found.push_back({"avxvnni", &N_AVX2::with_vnni::table});
+        found.push_back({"avx2", &N_AVX2::usual::table});
+    }
 #endif
 #if HWY_TARGETS & HWY_NEON_BF16
-    if (os::arm_features().i8mm) found.push_back({"i8mm", &N_NEON_BF16::table});
+    if (os::arm_features().i8mm) found.push_back({"i8mm", &N_NEON_BF16::usual::table});
 #endif
 #if HWY_TARGETS & HWY_NEON
-    if (os::arm_features().dotprod) found.push_back({"dotprod", &N_NEON::table});
+    if (os::arm_features().dotprod) found.push_back({"dotprod", &N_NEON::usual::table});
 #endif
-    found.push_back({"baseline", &HWY_STATIC_DISPATCH(table)});
+    found.push_back({"baseline", &HWY_STATIC_DISPATCH(usual::table)});
     return found;
 }
 
@@ -97,6 +107,8 @@ std::vector<std::string_view> instruction_sets() {
 }
 
 const Simd& simd_for(std::string_view instruction_set) {
+    static const std::string preferred = os::environment("MILLRACE_CPU").value_or("");
+    if (instruction_set.empty()) instruction_set = preferred;
     for (const Choice& choice : choices()) {
         if (instruction_set.empty() || choice.name == instruction_set) return *choice.table;
     }

@@ -137,7 +137,7 @@ struct Simd {
     void (*delta_rule)(const Recurrence& step);
 };
 
-/// An empty name stands for the fastest.
+/// An empty name stands for the one in MILLRACE_CPU, or else the fastest.
 const Simd& simd_for(std::string_view instruction_set);
 
 }  // namespace millrace::cpu
