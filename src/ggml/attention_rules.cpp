@@ -1,5 +1,6 @@
 #include <array>
 #include <bit>
+#include <utility>
 
 #include "base/numbers.h"
 #include "ggml/operators.h"

@@ -85,7 +85,7 @@ private:
         const int64_t rows = std::max(share, divide_up<int64_t>(task_weights, call_.layout->columns * lines));
         if (lines > few_lines) return round_up(std::min<int64_t>(rows, task_rows), 2 * tile_rows);
         // Enough tiles for all streams, unless that would leave a thread with none.
-        const int least = std::clamp<int64_t>(work_ / (call_.pool->size() * tile_rows * lines), 1, weight_streams);
+        const int least = std::clamp<int64_t>(work_ / (call_.pool->size() * tile_rows * lines), 1, weight_streams());
         return round_up(std::min<int64_t>(rows, rows_), least * tile_rows);
     }
 

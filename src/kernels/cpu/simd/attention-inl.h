@@ -320,6 +320,7 @@ void multiply_keys(const History& history, const Page& page, const float* q, flo
     const graph::Attention& op = *history.op;
     const int value_size = graph::padded_head(op.value_head);
     const int quarter = divide_up(page.count, 4);
+    constexpr int stream_ahead = 1024;
     for (int kv_slot = 0; kv_slot < quarter; ++kv_slot) {
         const int count = divide_up(page.count - kv_slot, quarter);
         int fetched = 0;

@@ -5,6 +5,9 @@ constexpr int tile_strips = tile_rows / lanes;
 /// Up to this many lines, expanding the weights would cost more than it saves.
 constexpr int stream_lines = has_vnni ? few_lines : 3;
 
+/// The bytes by which weights are fetched ahead of the arithmetic, in all streams together.
+constexpr int bytes_ahead = 8192;
+
 /// Adds one slice of one tile to `sums`, which is [lines][tile_rows].
 template <Form F>
 HWY_INLINE void add_slice(const Reader<F>& reader, const std::byte* record, int slice, std::span<const Line> lines,
@@ -33,18 +36,19 @@ HWY_NOINLINE void stream(const MatmulJob& product) {
     const PanelLayout layout = *product.layout;
     const Reader<F> reader(layout);
     const std::span<const Line> lines = product.lines;
-    const int tiles = divide_up(product.rows, tile_rows), part = divide_up(tiles, weight_streams);
+    const int tiles = divide_up(product.rows, tile_rows), part = divide_up(tiles, weight_streams());
     const int slice_bytes = layout.record_bytes / layout.slices;
+    const int ahead = bytes_ahead / weight_streams();
     for (int tile = 0; tile < part; ++tile) {
         const int streams = divide_up(tiles - tile, part);
-        HWY_ALIGN float sums[weight_streams][stream_lines * tile_rows];
-        for (float* own : sums) std::fill_n(own, lines.size() * tile_rows, 0.0F);
+        HWY_ALIGN float sums[most_weight_streams][stream_lines * tile_rows];
+        for (int i = 0; i < streams; ++i) std::fill_n(sums[i], lines.size() * tile_rows, 0.0F);
         const std::byte* record = product.matrix + layout.bytes(product.first_row) + tile * layout.tile_bytes;
         for (int first = 0; first < layout.columns / slice_columns; first += layout.slices) {
             for (int slice = 0; slice < layout.slices; ++slice) {
                 for (int i = 0; i < streams; ++i) {
                     const std::byte* own = record + i * part * layout.tile_bytes;
-                    prefetch<Cache::First>(own, stream_ahead + slice * slice_bytes, (F.lines() + 1) * line_bytes);
+                    prefetch<Cache::First>(own, ahead + slice * slice_bytes, (F.lines() + 1) * line_bytes);
                     add_slice(reader, own, slice, lines, first + slice, sums[i]);
                 }
             }
@@ -60,35 +64,51 @@ HWY_NOINLINE void stream(const MatmulJob& product) {
     }
 }
 
-/// One line by a type with a grid. That waits for arithmetic rather than memory, so it takes one tile at a time, and
-/// keeps its sums in registers.
 template <Form F>
-HWY_NOINLINE void stream_grid(const MatmulJob& product) {
+using ReaderFor = std::conditional_t<F.grid_width == 0, Reader<F>, GridReader<F>>;
+
+/// Adds one span of a strip. A grid's points are multiplied as they are looked up, to spare registers.
+template <Form F>
+HWY_INLINE Floats add_span(const ReaderFor<F>& reader, const std::byte* record, int row, int slice, int index,
+                           const Slice& x, Floats sum) {
+    SpanSum<F> product;
+    product.start(x, index);
+    if constexpr (F.grid_width > 0) {
+        UNROLLED for (int quad = 0; quad < F.quads(); quad += 2) {
+            const int place = index * F.quads() + quad;
+            const std::array<Bytes, 2> pair = reader.read_pair(record, row, slice, place / 2);
+            product.add(quad, pair[0], splat_quad(x, place));
+            product.add(quad + 1, pair[1], splat_quad(x, place + 1));
+        }
+        return product.added_to(sum, x, index, reader.scale(record, row, slice, index), splat(0));
+    } else {
+        const Span<F> span = reader.read(record, row, slice, index);
+        UNROLLED for (int quad = 0; quad < F.quads(); ++quad) {
+            product.add(quad, span.quads[quad], splat_quad(x, index * F.quads() + quad));
+        }
+        return product.added_to(sum, x, index, span.scale, span.min);
+    }
+}
+
+/// One line, by one tile at a time, with its sums in registers.
+template <Form F>
+HWY_NOINLINE void stream_one(const MatmulJob& product) {
     const PanelLayout layout = *product.layout;
-    GridReader<F> reader(layout);
+    ReaderFor<F> reader(layout);
     const Line line = product.lines.front();
     const std::byte* record = product.matrix + layout.bytes(product.first_row);
-    const int slice_bytes = layout.record_bytes / reader.slices;
+    const int slice_bytes = layout.record_bytes / layout.slices;
     for (int first_row = 0; first_row < product.rows; first_row += tile_rows) {
         Floats sums[tile_strips];
         UNROLLED for (Floats& sum : sums) sum = splat(0);
         const auto* x = static_cast<const Slice*>(line.x);
-        for (int column = 0; column < layout.columns; column += reader.slices * slice_columns) {
+        for (int column = 0; column < layout.columns; column += layout.slices * slice_columns) {
             reader.open(record);
-            for (int slice = 0; slice < reader.slices; ++slice, ++x) {
-                prefetch<Cache::First>(record, 2 * stream_ahead + slice * slice_bytes, (F.lines() + 1) * line_bytes);
+            for (int slice = 0; slice < layout.slices; ++slice, ++x) {
+                prefetch<Cache::First>(record, bytes_ahead + slice * slice_bytes, (F.lines() + 1) * line_bytes);
                 UNROLLED for (int i = 0; i < tile_strips * F.spans(); ++i) {
-                    const int strip = i / F.spans(), index = i % F.spans();
-                    SpanSum<F> sum;
-                    sum.start(*x, index);
-                    UNROLLED for (int quad = 0; quad < F.quads(); quad += 2) {
-                        const int place = index * F.quads() + quad;
-                        const std::array<Bytes, 2> pair = reader.read_pair(record, strip * lanes, slice, place / 2);
-                        sum.add(quad, pair[0], splat_quad(*x, place));
-                        sum.add(quad + 1, pair[1], splat_quad(*x, place + 1));
-                    }
-                    sums[strip] = sum.added_to(sums[strip], *x, index,
-                                               reader.scale(record, strip * lanes, slice, index), splat(0));
+                    const int strip = i / F.spans();
+                    sums[strip] = add_span<F>(reader, record, strip * lanes, slice, i % F.spans(), *x, sums[strip]);
                 }
             }
             record += layout.record_bytes;
@@ -182,7 +202,7 @@ struct PanelSource {
 template <Form F, Form Expanded>
 HWY_NOINLINE void expand(const PanelLayout& shared, const PanelSource& source, int row, Panel<Expanded>& panel) {
     const PanelLayout layout = shared;
-    std::conditional_t<F.grid_width == 0, Reader<F>, GridReader<F>> reader(layout);
+    ReaderFor<F> reader(layout);
     for (int strip = 0; strip < panel_strips; ++strip) {
         const std::byte* record = source.records[strip];
         for (int first = 0; first < source.slices; first += layout.slices, record += layout.record_bytes) {
@@ -249,15 +269,14 @@ void multiply_panels(const MatmulJob& product, void (*expand)(const PanelLayout&
 template <Form F>
 bool multiply_as(const Form& form, const MatmulJob& product) {
     if (form != F) return false;
-    if (product.lines.size() <= (F.grid_width > 0 ? 1 : stream_lines)) {
-        if constexpr (F.grid_width > 0) {
-            stream_grid<F>(product);
-        } else {
-            stream<F>(product);
-        }
-    } else {
+    // A grid waits for arithmetic rather than memory.
+    if (product.lines.size() == 1 && (F.grid_width > 0 || weight_streams() == 1)) {
+        stream_one<F>(product);
+    } else if (F.grid_width > 0 || product.lines.size() > stream_lines) {
         constexpr Form expanded = F.expanded();
         multiply_panels<expanded>(product, expand<F, expanded>);
+    } else if constexpr (F.grid_width == 0) {
+        stream<F>(product);
     }
     return true;
 }

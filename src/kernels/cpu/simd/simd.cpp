@@ -100,6 +100,15 @@ std::vector<Choice> choices() {
 
 }  // namespace
 
+// Intel's prefetcher keeps only a few reads in flight in each page: eight streams draw 1.4 times as much as one on Ice
+// Lake. On Zen 5 they draw 0.8 times as much.
+int weight_streams() {
+#if HWY_ARCH_X86
+    if (__builtin_cpu_is("amd")) return 1;
+#endif
+    return most_weight_streams;
+}
+
 std::vector<std::string_view> instruction_sets() {
     std::vector<std::string_view> names;
     for (const Choice& choice : choices()) names.push_back(choice.name);

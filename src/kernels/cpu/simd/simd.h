@@ -30,9 +30,9 @@ struct Line {
     float* y;
 };
 
-/// A core's prefetcher keeps only a few reads in flight in each page, so the core draws more from memory when it reads
-/// this many places in turn.
-constexpr int weight_streams = 8;
+/// How many places a core reads in turn to draw the most from memory.
+int weight_streams();
+constexpr int most_weight_streams = 8;
 
 /// With no more lines than this, a matmul waits for memory and not for arithmetic.
 constexpr int few_lines = 5;

@@ -16,9 +16,6 @@ using Half = hwy::float16_t;
 constexpr float lowest = std::numeric_limits<float>::lowest();
 constexpr int cache_line = 64;
 
-/// The bytes by which each stream of weights is fetched ahead of the arithmetic.
-constexpr int stream_ahead = 1024;
-
 /// In place of a count of lanes: all of them.
 struct Whole {};
 
