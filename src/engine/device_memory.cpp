@@ -16,8 +16,8 @@ void Scattered::copy_to(const Scattered& target) const {
     for (size_t i = 0; i < parts.size(); i++) parts[i].first->copy(parts[i].second, target.parts[i].second);
 }
 
-HostCopy::HostCopy(const Scattered& source) : bytes_(std::make_unique_for_overwrite<std::byte[]>(source.bytes())) {
-    std::byte* next = bytes_.get();
+HostCopy::HostCopy(const Scattered& source) : bytes_(source.bytes()) {
+    std::byte* next = bytes_.data();
     for (const auto& [device, range] : source.parts) {
         device->read(range, next);
         next += range.size;
@@ -40,7 +40,7 @@ void HostCopy::wait() {
 
 void HostCopy::copy_to(const Scattered& target) {
     wait();
-    const std::byte* next = bytes_.get();
+    const std::byte* next = bytes_.data();
     for (const auto& [device, range] : target.parts) {
         device->write(range, next);
         next += range.size;

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "device/device.h"
+#include "engine/host_bytes.h"
 
 namespace millrace::engine {
 
@@ -31,7 +32,7 @@ public:
 private:
     void wait();
 
-    std::unique_ptr<std::byte[]> bytes_;
+    HostBytes bytes_;
     std::vector<std::pair<Device*, Event>> arrivals_;
 };
 

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <memory>
-#include <vector>
 
+#include "engine/host_bytes.h"
 #include "media/image.h"
 #include "text/token.h"
 
@@ -17,8 +17,8 @@ struct ImageTile {
     int across = 0;  ///< tokens
     int down = 0;
     Token key = first_tile_key;  ///< no different tile has the same
-    /// The scheduler's own: ImageTraits::features for each token, once it is encoded.
-    std::vector<float> features;
+    /// The scheduler's own: ImageTraits::features floats for each token, once it is encoded.
+    HostBytes features;
 
     int tokens() const { return across * down; }
 };

@@ -51,8 +51,8 @@ public:
         const media::Processor& processor = vision_.processor;
         tokens_ = padded(tile.tokens());
         const int real = tile.tokens() * processor.merge * processor.merge;
-        std::vector<float> pixels(size_t{3} * processor.patch * processor.patch * rows());
-        processor.write_patches(tile.pixels, pixels);
+        pixels_.assign(size_t{3} * processor.patch * processor.patch * rows(), 0);
+        processor.write_patches(tile.pixels, pixels_);
         std::vector<std::array<int32_t, 4>> ids(rows()), positions(rows());
         std::vector<std::array<float, 4>> weights(rows());
         std::vector<graph::RowInfo> infos(rows(), {.run = -1});
@@ -65,7 +65,7 @@ public:
             infos[index] = {index, 0, real - 1};
         }
         const std::vector<int32_t> pages(std::from_range, std::views::iota(0, page_columns(most_tokens_)));
-        write("pixels", pixels);
+        write("pixels", pixels_);
         write("ids", ids);
         write("weights", weights);
         write("positions", positions);
@@ -75,8 +75,8 @@ public:
 
     void run(int stage) { executor_.run(*build(stage)); }
 
-    std::vector<float> features_of(const ImageTile& tile) {
-        std::vector<float> features(static_cast<size_t>(tile.tokens()) * vision_.traits.features);
+    HostBytes features_of(const ImageTile& tile) {
+        HostBytes features(sizeof(float) * tile.tokens() * vision_.traits.features);
         device_.read(compiler::rows_of(*buffers_.at("features"), 0, tile.tokens()), features.data());
         device_.synchronize();
         if (is_on_cpu()) vision_.model.file.require_unchanged();
@@ -173,6 +173,7 @@ private:
     std::map<std::string, SharedResident> buffers_;
     compiler::ArenaSize arena_;
     compiler::Executor executor_;
+    std::vector<float> pixels_;  ///< kept, as fresh memory costs more than filling it
     int most_tokens_;
     int tokens_;                     ///< of the tile at hand, with padding
     graph::Graph* graph_ = nullptr;  ///< that is being built

@@ -19,7 +19,7 @@ std::vector<Token> Job::keys(int first, int count) const {
 std::vector<std::shared_ptr<ImageTile>> Job::unencoded() const {
     std::vector<std::shared_ptr<ImageTile>> tiles;
     for (const PromptImage& image : images())
-        if (image.end() > sequence->length() && image.tile->features.empty()) tiles.push_back(image.tile);
+        if (image.end() > sequence->length() && image.tile->features.data() == nullptr) tiles.push_back(image.tile);
     return tiles;
 }
 

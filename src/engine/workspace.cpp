@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <climits>
+#include <cstring>
 
 #include "base/error.h"
 #include "check/schedules.h"
@@ -395,13 +396,15 @@ void Workspace::write_sampler_parameters(const std::vector<int32_t>& words) {
 
 void Workspace::write_image_rows(const Batch& batch, const Shape& shape) {
     const size_t features = layout_.capacity.images.features;
+    const size_t row_bytes = features * sizeof(float);
     const size_t size = image_row_size(layout_.capacity);
-    std::vector<float> rows(shape.rows * size);
+    std::vector<float>& rows = staged_image_rows_;
+    rows.assign(shape.rows * size, 0);
     float* row = rows.data();
     for (const BatchEntry& run : batch) {
         for (int position = run.position; position < run.end(); position++, row += size) {
             if (const PromptImage* image = run.image_at(position))
-                std::copy_n(&image->tile->features.at((position - image->position) * features), features, row);
+                std::memcpy(row, image->tile->features.data() + (position - image->position) * row_bytes, row_bytes);
             else
                 row[features] = 1;
         }

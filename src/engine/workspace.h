@@ -108,6 +108,7 @@ private:
     int parameter_words_ = 0;
     SharedResident sampler_parameters_;
     std::map<Device*, SharedResident> image_rows_;
+    std::vector<float> staged_image_rows_;  ///< kept, as fresh memory costs more than filling it
     Outputs outputs_;
 };
 
