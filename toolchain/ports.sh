@@ -47,5 +47,5 @@ test_ports() {
     build_port windows-x86_64
     build_port web
     cd "$root" || return
-    run_pytest -n "$jobs" --dist loadfile -m ports "$@" tests/e2e/test_{arm,web,windows}.py
+    run_pytest -n "$jobs" --dist loadfile -m 'ports and not exhaustive' "$@" tests/e2e/test_{arm,web,windows}.py
 }

@@ -63,8 +63,9 @@ Tensor ggml_cache(Fixture& f, Type type, int rows, int columns) {
     const auto words = static_cast<int>(bytes_of(type, columns) / 4);
     Operand cache = dense(f, Type::F16, {columns, rows, 1, 1});
     if (type != Type::F16) {
-        cache = apply(f, {.kind = Kind::Quantize, .quantized = type}, {dense(f, Type::F32, {columns, rows, 1, 1})},
-                      {f.graph.temporary(Type::I32, 1, rows * words), StridedLayout::dense(Type::I32, {words, rows, 1, 1})});
+        cache = apply(
+            f, {.kind = Kind::Quantize, .quantized = type}, {dense(f, Type::F32, {columns, rows, 1, 1})},
+            {f.graph.temporary(Type::I32, 1, rows * words), StridedLayout::dense(Type::I32, {words, rows, 1, 1})});
     }
     cache.words.type = Type::I32;
     return cache.words.reshape(rows, words);
@@ -79,12 +80,15 @@ void masked_attention(Fixture& f, int tokens, Type key_type, Type value_type) {
     std::vector<uint16_t> halves(biases.size());
     for (int i = 0; i < rows * depth; ++i) {
         const int row = i / depth, position = i % depth;
-        const bool is_seen = row % 4 != 2 && position >= row + 3 && position < depth - row && (row % 4 != 1 || i % 3 > 0);
+        const bool is_seen =
+            row % 4 != 2 && position >= row + 3 && position < depth - row && (row % 4 != 1 || i % 3 > 0);
         halves[i] = to_f16(!is_seen ? -INFINITY : row % 4 == 1 ? biases[i] : 0);
     }
-    const Operand mask{f.resident(Type::F32, 1, rows * depth / 2, halves), StridedLayout::dense(Type::F16, {depth, tokens, 1, 2})};
-    const Operand spans = apply(f, {Kind::Unmasked}, {mask},
-                                {f.graph.temporary(Type::I32, 1, 4 * rows), StridedLayout::dense(Type::I32, {4, tokens, 1, 2})});
+    const Operand mask{f.resident(Type::F32, 1, rows * depth / 2, halves),
+                       StridedLayout::dense(Type::F16, {depth, tokens, 1, 2})};
+    const Operand spans =
+        apply(f, {Kind::Unmasked}, {mask},
+              {f.graph.temporary(Type::I32, 1, 4 * rows), StridedLayout::dense(Type::I32, {4, tokens, 1, 2})});
     Tensor mask_words = mask.words.reshape(rows, depth / 2);
     mask_words.type = Type::I32;
     const int kv_slots = 3 * graph::page_size + depth;

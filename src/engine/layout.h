@@ -39,9 +39,9 @@ struct Capacity {
     int window = 0;     ///< the widest sliding window
     /// Pages that each slot has to itself in each sliding-window layer. With 0, those layers use the shared pages.
     int ring_pages = 0;
-    int most_draft = 0;    ///< tokens that one sequence may verify in a step
-    int draft_states = 0;  ///< recurrent states beside the slots', for drafted rows
-    bool mtp = false;      ///< the model's MTP head is loaded
+    int most_draft = 0;     ///< tokens that one sequence may verify in a step
+    int draft_states = 0;   ///< recurrent states beside the slots', for drafted rows
+    bool mtp = false;       ///< the model's MTP head is loaded
     bool assisted = false;  ///< that head is an assistant
     bool recurrent = false;
     bool causal = true;

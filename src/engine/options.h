@@ -22,12 +22,12 @@ constexpr int max_draft = 31;
 
 /// Which drafters guess the next tokens, for the model to verify several in one step.
 struct Speculation {
-    bool ngram = true;                  ///< looks the last tokens up in the prompt and the reply
-    bool mtp = true;                    ///< the model's own multi-token prediction head, if it has one
+    bool ngram = true;  ///< looks the last tokens up in the prompt and the reply
+    bool mtp = true;    ///< the model's own multi-token prediction head, if it has one
     /// A small model with the same vocabulary, which takes the head's place, or Gemma 4's assistant, which is its head.
     std::shared_ptr<const Gguf> model;
-    int most_tokens = 15;               ///< in one draft; 0 turns all speculation off
-    bool fixed_length = false;          ///< every draft has `most_tokens`, whether or not that pays
+    int most_tokens = 15;       ///< in one draft; 0 turns all speculation off
+    bool fixed_length = false;  ///< every draft has `most_tokens`, whether or not that pays
 };
 
 /// A LoRA adapter: a GGUF file or a PEFT folder.

@@ -238,7 +238,8 @@ std::vector<int> write_parameters(const Batch& batch, const Shape& shape, const 
             put(words, layout.row_info, row,
                 capacity.images.attention == models::ImageAttention::Everywhere ? ahead : usual);
             if (layout.window_row_info.rows > 0) put(words, layout.window_row_info, row, ahead);
-            if (layout.positions.rows > 0) put(words, layout.positions, row, grid_position(run.images, position + rope_lead));
+            if (layout.positions.rows > 0)
+                put(words, layout.positions, row, grid_position(run.images, position + rope_lead));
         }
     }
     for (; row < shape.rows; row++) {

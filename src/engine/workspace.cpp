@@ -191,7 +191,8 @@ private:
             return adjust(output_rows(outputs.values), table_in(words, SamplerLayout(shape_.outputs).index), words);
         }
         if (shape_.stage == Stage::MtpHead) {
-            const auto [hidden, logits] = model.predict_further(*this, output_rows(outputs.hidden), models::MtpWork::Whole);
+            const auto [hidden, logits] =
+                model.predict_further(*this, output_rows(outputs.hidden), models::MtpWork::Whole);
             copy_to(hidden, output_rows(outputs.hidden));
             return logits;
         }

@@ -142,8 +142,8 @@ void judge_headers(Repository& repository, const GgufChoice& choice, const Store
     }
 }
 
-std::string fetch_gguf(Repository& repository, const HubName& name, const GgufChoice& choice, const std::vector<std::string>& paths,
-                       const ModelChecks& checks) {
+std::string fetch_gguf(Repository& repository, const HubName& name, const GgufChoice& choice,
+                       const std::vector<std::string>& paths, const ModelChecks& checks) {
     const RemoteFile* encoder = repository.find(choose_mmproj(paths, choice.paths.front()));
     const RemoteFile* assistant = repository.find(choose_assistant(paths, choice.paths.front()));
     const auto add_companions = [&](const std::string& path) {

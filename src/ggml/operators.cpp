@@ -17,7 +17,8 @@ const Rule* rule_for(const ggml_tensor& node) {
 }
 
 bool is_plain(const DeviceInfo& device, const ggml_tensor& tensor) {
-    if (!is_float(&tensor) && tensor.type != GGML_TYPE_I32 && tensor.type != GGML_TYPE_I64 && !is_in_blocks(tensor)) return false;
+    if (!is_float(&tensor) && tensor.type != GGML_TYPE_I32 && tensor.type != GGML_TYPE_I64 && !is_in_blocks(tensor))
+        return false;
     const auto whole_elements = [&](size_t stride) { return stride % ggml_type_size(tensor.type) == 0; };
     // It may be copied to F32, or be a view of a temporary; attention's partial sums are a quarter larger still.
     const size_t owned =

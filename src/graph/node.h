@@ -22,8 +22,8 @@ constexpr int padded_head(int head) { return (head + 7) / 8 * 8; }
 /// A batch is made of runs: adjacent rows of one sequence at consecutive positions. `row_info` is I32 [rows, 4].
 struct RowInfo {
     int32_t position;
-    int32_t run;   ///< -1 for a row of padding, which comes after all others
-    int32_t last;  ///< the last position that it attends to: its own, or for an encoder its text's last
+    int32_t run;     ///< -1 for a row of padding, which comes after all others
+    int32_t last;    ///< the last position that it attends to: its own, or for an encoder its text's last
     int32_t uneven;  ///< its row of a mask is not all zeros between `position` and `last`
 };
 
@@ -134,7 +134,7 @@ struct Attention {
     int32_t decoding = 0;  ///< a promise: row r is run r or padding, and `last` is its position
     Type key_type = Type::F16;
     Type value_type = Type::F16;
-    int32_t latent = 0;  ///< `values` is `keys`, and a value is the last columns of its key
+    int32_t latent = 0;       ///< `values` is `keys`, and a value is the last columns of its key
     int32_t gguf_blocks = 0;  ///< as in quant::CacheLayout
 
     quant::CacheLayout key_layout() const { return {key_type, kv_heads, key_head, 0, gguf_blocks != 0}; }

@@ -61,8 +61,8 @@ struct Strided {
         /// (mask [positions, tokens, 1, runs]) -> I32 [4, tokens, 1, runs]: the RowInfo with which Attention skips the
         /// minus infinities at both ends of a row. A row of nothing else is padding.
         Unmasked,
-        /// (x) -> I32: each row, a multiple of 64, as GGUF's blocks of `quantized`, which is Q8_0 or Q4_0, rounded as ggml
-        /// does.
+        /// (x) -> I32: each row, a multiple of 64, as GGUF's blocks of `quantized`, which is Q8_0 or Q4_0, rounded as
+        /// ggml does.
         Quantize,
     };
 

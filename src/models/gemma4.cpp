@@ -107,8 +107,9 @@ Prediction gemma4_mtp(const Network& network, const Tensor& hidden, MtpWork work
         x = scaled(layer, after_mlp(layer, after_attention(layer, x, cache_source(network.model, layer))));
     }
     x = own.rms_norm("output_norm", x);
-    const Prediction prediction{own.linear("nextn.post_projection", x, hidden.columns),
-                                own.linear(own.has("output.weight") ? "output" : "token_embd", x, assistant.vocabulary)};
+    const Prediction prediction{
+        own.linear("nextn.post_projection", x, hidden.columns),
+        own.linear(own.has("output.weight") ? "output" : "token_embd", x, assistant.vocabulary)};
     assistant.skip("token_embd.weight");
     assistant.refuse_ignored();
     return prediction;

@@ -59,7 +59,8 @@ bool is_another_part(std::string_view name, int layers, int blocks) {
 bool is_assistant(const Gguf& file) { return file.architecture() == gemma4_assistant.name; }
 
 const Architecture& architecture_of(const Gguf& file) {
-    require(!is_assistant(file), file.path(), " only drafts for a Gemma 4 model; run that model, and name this with -md");
+    require(!is_assistant(file), file.path(),
+            " only drafts for a Gemma 4 model; run that model, and name this with -md");
     std::string supported;
     for (const Architecture& architecture : architectures()) {
         if (architecture.name == file.architecture()) return architecture;

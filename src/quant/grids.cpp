@@ -164,7 +164,8 @@ private:
     }
 
     void put(int byte, int bit, uint64_t value) const {
-        for (value <<= bit % 8, byte += bit / 8; value != 0; value >>= 8) block_[byte++] |= static_cast<std::byte>(value);
+        for (value <<= bit % 8, byte += bit / 8; value != 0; value >>= 8)
+            block_[byte++] |= static_cast<std::byte>(value);
     }
 
     Type type_;

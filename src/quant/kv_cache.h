@@ -16,7 +16,7 @@ struct CacheLayout {
     Type type = Type::F16;
     int heads = 0;
     int head = 0;
-    int skipped = 0;  ///< first columns of each head that a reader leaves out
+    int skipped = 0;           ///< first columns of each head that a reader leaves out
     bool gguf_blocks = false;  ///< a quantised row is GGUF's blocks, as in ggml's cache. Such a row is only read.
 
     bool quantized() const { return type != Type::F16; }

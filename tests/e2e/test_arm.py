@@ -31,6 +31,7 @@ def test_every_operator_passes(arm):
     arm("check", "--device", "cpu")
 
 
+@pytest.mark.smoke
 def test_the_logits_are_those_of_this_machine(millrace, arm, tmp_path):
     millrace("quantize", twin(tmp_path), tmp_path / "q8.gguf", "Q8_0")
     (tmp_path / "tokens").write_text(" ".join(map(str, range(40, 65))))
@@ -41,6 +42,7 @@ def test_the_logits_are_those_of_this_machine(millrace, arm, tmp_path):
     assert np.linalg.norm(logits[1] - logits[0]) < 0.01 * np.linalg.norm(logits[0])
 
 
+@pytest.mark.smoke
 def test_it_has_every_back_end_but_webgpu(package):
     modules = {path.stem for path in package.glob("lib/millrace/driver-*")}
     assert modules == {"driver-vulkan", "driver-opencl", "driver-kompute"}

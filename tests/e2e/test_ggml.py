@@ -4,11 +4,14 @@ import json
 import os
 import re
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import make_twin
 import numpy as np
 import pytest
+import servers
 from numpy.typing import NDArray
 from twin_shapes import SMALL
 
@@ -44,7 +47,12 @@ def token_embeddings(model: Path, *placement: object) -> tuple[NDArray[np.float6
 
 
 @pytest.mark.parametrize(
-    ("operator", "cases"), [("SSM_SCAN", "xbc_overlap=1"), ("MUL_MAT", "type_a=q4_K,type_b=f32,m=16,n=1,")]
+    ("operator", "cases"),
+    [
+        ("SSM_SCAN", "xbc_overlap=1"),
+        ("MUL_MAT", "type_a=q4_K,type_b=f32,m=16,n=1,"),
+        ("FLASH_ATTN_EXT", "hsk=64,.*kv=113,nb=3,mask=1,sinks=1"),
+    ],
 )
 def test_ggmls_own_cases_run_and_pass(gpu_device: str, operator: str, cases: str) -> None:
     report = tool(gpu_device, "test-backend-ops", "-b", "Millrace0", "-o", operator, "-p", cases).stdout
@@ -63,3 +71,20 @@ def test_a_twin_agrees_with_the_cpu(tmp_path: Path, family: str, share: float) -
     assert np.median((ours * theirs).sum(axis=1)) > 0.999
     if share == 1:
         assert re.search(r"graph splits = 2\b", log), "only the look-up of embeddings may stay on the CPU"
+
+
+@pytest.mark.parametrize("flags", [("--kv-unified",), ("-ctk", "q8_0", "-ctv", "q8_0"), ("-fa", "off")], ids=str)
+def test_llama_server_answers_two_clients_as_on_the_cpu(millrace, smollm2, monkeypatch, flags):
+    model = millrace("pull", smollm2).stdout.strip()
+    monkeypatch.setenv("MILLRACE_DEVICE", "vulkan0")
+    bodies = [
+        {"prompt": prompt, "n_predict": 6, "temperature": 0}
+        for prompt in ("One, two, three, four, five,", "Monday, Tuesday, Wednesday, Thursday, Friday, Saturday,")
+    ]
+    replies = []
+    for device in ("Millrace0", "none"):
+        command = ROOT / "dev", "ggml", "llama-server", "-m", model, "-dev", device, "-np", 2, "-c", 512, *flags
+        with servers.started([*command, "--no-webui"]) as port, ThreadPoolExecutor() as pool:
+            replies.append([reply["content"] for reply in pool.map(partial(servers.post, port, "/completion"), bodies)])
+    assert replies[0] == replies[1]
+    assert "six" in replies[0][0]

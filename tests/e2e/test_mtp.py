@@ -88,7 +88,9 @@ def assistants_logits(model, assistant, steps):
         seen = model.model(ids[:, :first], return_shared_kv_states=True)
         shared, hidden = dict(seen.shared_kv_states), seen.last_hidden_state[:, -1:]
         # While decoding, the model's cache holds no more than a window.
-        shared["sliding_attention"] = [half[:, :, -model.config.sliding_window :] for half in shared["sliding_attention"]]
+        shared["sliding_attention"] = [
+            half[:, :, -model.config.sliding_window :] for half in shared["sliding_attention"]
+        ]
         for at in range(first, first + steps):
             both = torch.cat([model.get_input_embeddings()(ids[:, at : at + 1]), hidden], -1)
             drafted = assistant(inputs_embeds=both, position_ids=torch.tensor([[first]]), shared_kv_states=shared)

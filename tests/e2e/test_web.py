@@ -73,6 +73,7 @@ def ask(page, text):
     return page.locator(".assistant .text").last.inner_text()
 
 
+@pytest.mark.smoke
 def test_the_module_is_under_3_mb_compressed(package):
     assert sum(len(gzip.compress(file.read_bytes())) for file in (package / "web").iterdir()) < 3e6
 
@@ -100,6 +101,7 @@ def test_the_page_answers_as_the_native_webgpu_build_does_and_keeps_its_download
     assert site.asked.count("/smol.gguf") == 1
 
 
+@pytest.mark.smoke
 def test_a_local_file_opens_and_its_reply_stays_text(page, tmp_path):
     scripted_model.write(tmp_path / "é #1.gguf", TOOLS_TEMPLATE.read_text(), "**Hi** <img src=x onerror=alert(1)> é")
     page.set_input_files("#file", tmp_path / "é #1.gguf")
@@ -155,6 +157,7 @@ def test_what_is_no_model_gets_one_error_and_is_not_kept(site, page):
     assert site.asked.count("/LICENSE") == 2
 
 
+@pytest.mark.smoke
 def test_the_page_says_so_where_there_is_no_webgpu(chromium, site):
     with chromium.launch(**launch_options("--disable-gpu")) as browser:
         page = browser.new_page()

@@ -81,6 +81,7 @@ def test_text_outside_ascii_passes_through_arguments_and_pipes(millrace, windows
     assert "世界 🙂" in windows.error("世界 🙂", status=2)
 
 
+@pytest.mark.smoke
 def test_it_pulls_into_a_long_path_with_accents_and_resumes(windows, hub, tmp_path):
     folder = tmp_path / "Modèles 模型" / ("long " * 40 + "name") / ("deep " * 20 + "down")
     settings = {"HF_HOME": on_drive(folder)}
@@ -105,6 +106,7 @@ def test_it_pulls_into_a_long_path_with_accents_and_resumes(windows, hub, tmp_pa
     assert not stored.exists()
 
 
+@pytest.mark.smoke
 def test_it_serves_a_streamed_chat_and_keeps_its_port(windows, model):
     with serve(windows, model) as server:
         pieces = server.stream(CHAT, {"messages": user(QUESTION), "temperature": 0, "max_tokens": 16, "stream": True})
@@ -123,6 +125,7 @@ def test_a_c_program_runs_with_the_library(package, wine, model):
     assert "Paris" in done.stdout, done.stderr
 
 
+@pytest.mark.smoke
 def test_a_converted_copy_is_private(windows, tmp_path):
     """Wine shows a file's access list as its mode."""
     write_llama(tmp_path / "checkpoint")

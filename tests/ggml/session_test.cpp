@@ -286,7 +286,9 @@ TEST_F(Ggml, AWeightOfAnyTypeComesBackFromItsPackedForm) {
     for (const TypeInfo& type : weight_types()) {
         ggml_tensor tensor{.type = static_cast<ggml_type>(type.type), .ne = {512, 33, 2, 1}};
         const size_t row_bytes = bytes_of(type.type, 512);
-        std::ranges::copy(std::array<size_t, 4>{static_cast<size_t>(type.bytes), row_bytes, 33 * row_bytes, 66 * row_bytes}, tensor.nb);
+        std::ranges::copy(
+            std::array<size_t, 4>{static_cast<size_t>(type.bytes), row_bytes, 33 * row_bytes, 66 * row_bytes},
+            tensor.nb);
         Bytes bytes(66 * row_bytes);
         // No scale may be NaN, have a sign that NVFP4 ignores, or be one of MXFP4's subnormals.
         for (size_t i = 0; i < bytes.size(); ++i) {

@@ -388,8 +388,15 @@ private:
     gpu::Attending attention(const Node& node) {
         const graph::Attention op = *node.as<graph::Attention>();
         const std::vector<Tensor>& in = node.inputs;
-        gpu::Attending job{
-            op, {.x = in[0], .size = op.key_head}, in[1], in[2], in[3], in[4], input(node, 5), node.outputs[0], input(node, 6)};
+        gpu::Attending job{op,
+                           {.x = in[0], .size = op.key_head},
+                           in[1],
+                           in[2],
+                           in[3],
+                           in[4],
+                           input(node, 5),
+                           node.outputs[0],
+                           input(node, 6)};
         attempt(job, [&](gpu::Attending& fused) { fused.queries = heads(in[0], op.key_head); });
         const std::optional<int> keys = last_write(in[1], node);
         const std::optional<int> values = last_write(in[2], node);

@@ -33,7 +33,8 @@ public:
     uint32_t code(const Plane& plane, int bits, int group, int weight) const {
         if (bits == 0) return 0;
         const int quad = weight / 4, per_word = 8 / bits;
-        return word(plane, group * bits + quad / per_word) >> (weight % 4 * 8 + quad % per_word * bits) & ((1U << bits) - 1);
+        return word(plane, group * bits + quad / per_word) >> (weight % 4 * 8 + quad % per_word * bits) &
+               ((1U << bits) - 1);
     }
 
 private:
@@ -46,18 +47,22 @@ void read_group(const WeightLayout& layout, const RowReader& row, int group, qua
     const int g = group % 8;
     for (int i = 0; i < group_size; ++i) {
         const uint32_t high = row.code(layout.high, layout.high_bits, group, i) << layout.low_bits;
-        codes.codes[g * group_size + i] = (row.code(layout.low, layout.low_bits, group, i) | high) ^ layout.scheme->zero;
+        codes.codes[g * group_size + i] =
+            (row.code(layout.low, layout.low_bits, group, i) | high) ^ layout.scheme->zero;
     }
     for (int span = 0; span < 2; ++span) {
         const uint32_t byte = row.field(layout.scales, group) >> (layout.scales.bits == 16 ? 8 * span : 0) & 255;
         const bool has_six_bits = layout.mins.bits > 0;
-        codes.scales[2 * g + span] = static_cast<int8_t>(byte & (has_six_bits ? 63 : layout.scheme->has_mins ? 15 : 255));
+        codes.scales[2 * g + span] = static_cast<int8_t>(byte & (has_six_bits              ? 63
+                                                                 : layout.scheme->has_mins ? 15
+                                                                                           : 255));
         codes.mins[2 * g + span] = has_six_bits ? byte >> 6 << 4 | row.field(layout.mins, group) : byte >> 4;
     }
     const uint32_t factors = row.field(layout.factors, group);
     const int block = g / layout.factors.groups;
-    codes.factor[block] = layout.factors.bits != 8 ? from_f16(factors)
-                                                   : std::ldexp(1.0F, factors == 0 ? -128 : static_cast<int>(factors) - 127);
+    codes.factor[block] = layout.factors.bits != 8
+                              ? from_f16(factors)
+                              : std::ldexp(1.0F, factors == 0 ? -128 : static_cast<int>(factors) - 127);
     codes.min_factor[block] = from_f16(factors >> 16);
 }
 

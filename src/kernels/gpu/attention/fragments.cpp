@@ -141,7 +141,8 @@ private:
         const U32 row = k_.let("row", min(line / pitch, rows - 1));
         const U32 head = k_.let("head", kv_head_ * context_.group() + min(line % pitch, context_.group() - 1));
         lines_.push_back({line / pitch < rows && line % pitch < context_.group(), row, head, context_.row_info.run(row),
-                          context_.first(context_.row_info.position(row)), context_.row_info.last(row), context_.mask_of(k_, row)});
+                          context_.first(context_.row_info.position(row)), context_.row_info.last(row),
+                          context_.mask_of(k_, row)});
         const View& sinks = context_.sinks;
         tops_.emplace_back("top", sinks ? select(split_ == 0, sinks[0].load(head), no_score) : F32(no_score));
         totals_.emplace_back("total", sinks ? select(split_ == 0 && t_ == 0, F32(1.0F), 0.0F) : F32(0.0F));

@@ -74,7 +74,8 @@ std::vector<U32> KvCache::fetch_from_block(U32 kv_slot, U32 column, int span) co
     const U32 block = column / CacheLayout::block * info(layout_.type).bytes;
     const U32 first = block + 2 + column % (4 * bits);
     std::vector<U32> loaded;
-    for (int byte = 0; byte <= span; byte += 4) loaded.push_back(view_.word(kv_slot, (first + std::min(byte, span - 2)) / 4));
+    for (int byte = 0; byte <= span; byte += 4)
+        loaded.push_back(view_.word(kv_slot, (first + std::min(byte, span - 2)) / 4));
     std::vector<U32> bytes;
     for (int i = 0; i < span / 4; ++i) {
         const U32 four = select(first % 4 == 0, loaded[i], loaded[i] >> 16 | loaded[i + 1] << 16);
@@ -93,7 +94,8 @@ std::vector<U32> KvCache::fetch_from_block(U32 kv_slot, U32 column, int span) co
 
 std::vector<U32> KvCache::fetch(U32 kv_slot, U32 head, U32 index, int span, int reach) const {
     const U32 stored = stored_index(index, span, reach);
-    if (layout_.quantized() && layout_.gguf_blocks) return fetch_from_block(kv_slot, head * layout_.head + stored * span, span);
+    if (layout_.quantized() && layout_.gguf_blocks)
+        return fetch_from_block(kv_slot, head * layout_.head + stored * span, span);
     const int count = span * layout_.bits() / 32;
     std::vector<U32> fetched;
     if (count == 4) {

@@ -91,8 +91,8 @@ public:
           mask_(context_.mask_of(k, row_)) {}
 
     void run() {
-        const U32 begin =
-            (context_.starts_late() ? first_ / schedule_.kv_slots * schedule_.kv_slots : U32(0)) + split_ * schedule_.chunk();
+        const U32 begin = (context_.starts_late() ? first_ / schedule_.kv_slots * schedule_.kv_slots : U32(0)) +
+                          split_ * schedule_.chunk();
         for (int i = 0; i < 2 * schedule_.kv_slots; ++i)
             fetched_.push_back(k_.vars<U32>("fetched", cache(i % 2).words(8), 0));
         k_.pin([&] { find_kv_slots(begin); });
