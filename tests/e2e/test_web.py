@@ -89,7 +89,8 @@ def test_the_page_answers_as_the_native_webgpu_build_does_and_keeps_its_download
 ):
     millrace("quantize", smollm2, package / "smol.gguf", "Q8_0")
     question = "What is the capital of France?"
-    flags = "--device", need_device("webgpu0"), "--temp", 0, "-n", 12
+    # Subgroups and dot products, which the browser is not asked for, would round in another way.
+    flags = "--device", need_device("webgpu0"), "--disable", "all", "--temp", 0, "-n", 12
     expected = millrace("run", package / "smol.gguf", "-p", question, *flags).stdout.strip()
     assert "Paris" in expected
     page.goto(site.url + "?model=smol.gguf&temperature=0&maxTokens=12")

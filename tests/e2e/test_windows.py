@@ -127,8 +127,18 @@ def test_a_c_program_runs_with_the_library(package, wine, model):
 
 @pytest.mark.smoke
 def test_a_converted_copy_is_private(windows, tmp_path):
-    """Wine shows a file's access list as its mode."""
+    """Wine shows a file's access list as its mode: the user's rights in both the owner's and the group's bits."""
     write_llama(tmp_path / "checkpoint")
     windows("quantize", on_drive(tmp_path / "checkpoint"), on_drive(tmp_path / "copy.gguf"), "F16")
-    assert (tmp_path / "copy.gguf").stat().st_mode & 0o077 == 0
-    windows("inspect", on_drive(tmp_path / "copy.gguf"))
+    (tmp_path / "ids").write_text("1")
+    windows(
+        "logits",
+        on_drive(tmp_path / "copy.gguf"),
+        "--tokens",
+        on_drive(tmp_path / "ids"),
+        "-o",
+        on_drive(tmp_path / "plain"),
+        "-ngl",
+        0,
+    )
+    assert [(tmp_path / name).stat().st_mode & 0o007 for name in ("copy.gguf", "plain")] == [0, 0o004]

@@ -66,6 +66,7 @@ struct Thread {
 
 [[gnu::constructor]] void prepare() { js_prepare(); }
 
+Thread* thread_of(pthread_t id) { return reinterpret_cast<Thread*>(id); }  // NOLINT(performance-no-int-to-ptr)
 uintptr_t key_of(const void* object) { return reinterpret_cast<uintptr_t>(object); }
 void wake(const void* object) { js_wake(static_cast<double>(key_of(object))); }
 
@@ -113,13 +114,13 @@ int __wrap_pthread_create(pthread_t* id, const pthread_attr_t* /*attributes*/, v
 }
 
 int __wrap_pthread_join(pthread_t id, void** /*result*/) {
-    const std::unique_ptr<Thread> thread(reinterpret_cast<Thread*>(id));
+    const std::unique_ptr<Thread> thread(thread_of(id));
     while (!thread->ended) wait(key_of(thread.get()));
     return 0;
 }
 
 int __wrap_pthread_detach(pthread_t id) {
-    auto* thread = reinterpret_cast<Thread*>(id);
+    Thread* thread = thread_of(id);
     thread->detached = true;
     if (thread->ended) delete thread;
     return 0;
