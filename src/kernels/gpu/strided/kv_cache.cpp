@@ -45,7 +45,7 @@ Launch find_unmasked(const graph::Node& node, const graph::Strided& op) {
             const U32 bits = mask.bits(start + i * strides.in(k, 0));
             low = select(bits == 0xFF800000U, low, min(low.get(), i));
             high = select(bits == 0xFF800000U, high, i);
-            zeros += select(bits << 1 == 0, F32(1.0F), 0.0F);
+            zeros += select((bits << 1) == 0, F32(1.0F), 0.0F);
         });
         const std::array<U32, 2> span = hull(k, {{low.get() < width, low, high}});
         const Bool is_even = k.workgroup_sum(zeros) == to_float(span[1] - span[0]);
