@@ -34,12 +34,15 @@ void apply(const Choice& choice, engine::Speculation& speculation) {
         speculation.ngram = std::ranges::any_of(ngram_names, names);
         speculation.mtp = names("draft-mtp");
     }
-    if (!choice.model.empty() && !names("none")) {
+    if (!choice.model.empty() && (choice.types.empty() || names("draft-simple") || names("draft-mtp"))) {
         speculation.model =
             std::make_shared<const Gguf>(open_model(choice.model, progress_bar(), engine::require_supported));
         const char* type = models::is_assistant(*speculation.model) ? "draft-mtp" : "draft-simple";
         require<UsageError>(choice.types.empty() || names(type), "-md names a drafter, but --spec-type does not have ",
                             type);
+    } else {
+        require<UsageError>(choice.model.empty() || names("none"),
+                            "-md names a drafter, but --spec-type has neither draft-simple nor draft-mtp");
     }
     speculation.most_tokens = std::min(speculation.most_tokens, engine::max_draft);
 }

@@ -100,16 +100,14 @@ Prediction gemma4_mtp(const Network& network, const Tensor& hidden, MtpWork work
     const Model& assistant = *network.model.assistant;
     const Tensor embedded = network.embed(root(network.model.width));
     network.step.enter(StepBuilder::Part::Assistant);
-    const Scope own(assistant, network.step, "");
+    const Network own(assistant, network.step);
     Tensor x = own.linear("nextn.pre_projection", concatenate(embedded, hidden), assistant.width);
     for (int index = 0; index < assistant.layers; index++) {
         const Layer layer(assistant, network.step, index);
         x = scaled(layer, after_mlp(layer, after_attention(layer, x, cache_source(network.model, layer))));
     }
     x = own.rms_norm("output_norm", x);
-    const Prediction prediction{
-        own.linear("nextn.post_projection", x, hidden.columns),
-        own.linear(own.has("output.weight") ? "output" : "token_embd", x, assistant.vocabulary)};
+    const Prediction prediction{own.linear("nextn.post_projection", x, hidden.columns), output_head(own, x)};
     assistant.skip("token_embd.weight");
     assistant.refuse_ignored();
     return prediction;

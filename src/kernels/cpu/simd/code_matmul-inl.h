@@ -8,6 +8,17 @@ constexpr int stream_lines = has_vnni ? few_lines : 3;
 /// The bytes by which weights are fetched ahead of the arithmetic, in all streams together.
 constexpr int bytes_ahead = 8192;
 
+/// `sum` plus the product of span `index` with a slice of activations.
+template <Form F>
+HWY_INLINE Floats plus_product(Floats sum, const Span<F>& span, int index, const Slice& x) {
+    SpanSum<F> product;
+    product.start(x, index);
+    UNROLLED for (int quad = 0; quad < F.quads(); ++quad) {
+        product.add(quad, span.quads[quad], splat_quad(x, index * F.quads() + quad));
+    }
+    return product.added_to(sum, x, index, span.scale, span.min);
+}
+
 /// Adds one slice of one tile to `sums`, which is [lines][tile_rows].
 template <Form F>
 HWY_INLINE void add_slice(const Reader<F>& reader, const std::byte* record, int slice, std::span<const Line> lines,
@@ -18,12 +29,7 @@ HWY_INLINE void add_slice(const Reader<F>& reader, const std::byte* record, int 
             float* sum = sums + row;
             for (const Line& line : lines) {
                 const Slice& x = static_cast<const Slice*>(line.x)[x_slice];
-                SpanSum<F> product;
-                product.start(x, index);
-                UNROLLED for (int quad = 0; quad < F.quads(); ++quad) {
-                    product.add(quad, span.quads[quad], splat_quad(x, index * F.quads() + quad));
-                }
-                store(product.added_to(load(sum), x, index, span.scale, span.min), sum);
+                store(plus_product(load(sum), span, index, x), sum);
                 sum += tile_rows;
             }
         }
@@ -71,9 +77,9 @@ using ReaderFor = std::conditional_t<F.grid_width == 0, Reader<F>, GridReader<F>
 template <Form F>
 HWY_INLINE Floats add_span(const ReaderFor<F>& reader, const std::byte* record, int row, int slice, int index,
                            const Slice& x, Floats sum) {
-    SpanSum<F> product;
-    product.start(x, index);
     if constexpr (F.grid_width > 0) {
+        SpanSum<F> product;
+        product.start(x, index);
         UNROLLED for (int quad = 0; quad < F.quads(); quad += 2) {
             const int place = index * F.quads() + quad;
             const std::array<Bytes, 2> pair = reader.read_pair(record, row, slice, place / 2);
@@ -82,11 +88,7 @@ HWY_INLINE Floats add_span(const ReaderFor<F>& reader, const std::byte* record, 
         }
         return product.added_to(sum, x, index, reader.scale(record, row, slice, index), splat(0));
     } else {
-        const Span<F> span = reader.read(record, row, slice, index);
-        UNROLLED for (int quad = 0; quad < F.quads(); ++quad) {
-            product.add(quad, span.quads[quad], splat_quad(x, index * F.quads() + quad));
-        }
-        return product.added_to(sum, x, index, span.scale, span.min);
+        return plus_product(sum, reader.read(record, row, slice, index), index, x);
     }
 }
 

@@ -10,9 +10,6 @@ using quant::CacheLayout;
 /// Unlike min and max, this keeps NaN, so that a fault shows in the logits.
 F32 clamped(F32 x, float limit) { return select(x > limit, limit, select(x < -limit, -limit, x)); }
 
-/// Adding this leaves the nearest integer in a float's low bits.
-constexpr float rounder = 0x1.8p23F;
-
 /// A block as CacheLayout::write rounds it.
 struct Rounded {
     std::vector<U32> codes;

@@ -44,6 +44,9 @@ private:
     quant::CacheLayout layout_;
 };
 
+/// Adding this leaves the nearest integer in a float's low bits.
+constexpr float rounder = 0x1.8p23F;
+
 /// Two values as halves in a word, clamped to their range.
 U32 pack_for_cache(F32 low, F32 high);
 

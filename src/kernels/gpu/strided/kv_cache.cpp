@@ -10,8 +10,6 @@ constexpr int block = quant::CacheLayout::block;
 
 /// A block's scale and codes, 16 bits at a time.
 std::vector<U32> quantize_block(Type type, const std::vector<F32>& values) {
-    // Adding this leaves the nearest integer in a float's low bits.
-    constexpr float rounder = 0x1.8p23F;
     Var<F32> extreme("extreme", 0.0F);
     for (const F32& value : values) extreme = select(abs(value) > abs(extreme.get()), value, extreme);
     const F32 scale = type == Type::Q8_0 ? abs(extreme.get()) / 127.0F : extreme.get() / -8.0F;
