@@ -196,6 +196,8 @@ void Executor::wait_for_precompiling() {
     if (state_->precompiler) state_->precompiler->wait();
 }
 
+bool Executor::is_precompiling() const { return state_->precompiler && state_->precompiler->is_busy(); }
+
 const Counters& Executor::counters() const {
     state_->count_evictions();
     return state_->counters;

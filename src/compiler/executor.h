@@ -87,6 +87,7 @@ public:
     /// keep their memory meanwhile.
     void precompile(Program program);
     void wait_for_precompiling();
+    bool is_precompiling() const;
 
     /// Queues the work on its devices' streams, after what was asked of them before. It waits only where one device
     /// needs another's result. Follow it with Device::read and signal.

@@ -43,7 +43,7 @@ void Pipelines::check_key(const Key& key, const Request& request) {
             request.launch->name, " have the key ", key.second, "; a constant is missing from it");
 }
 
-size_t Pipelines::provide(std::span<const Request> requests, ThreadPool& pool) {
+size_t Pipelines::provide(std::span<const Request> requests, ThreadPool& pool, const std::stop_token& stop) {
     std::unique_lock lock(mutex_);
     if (pipelines_.size() > max_pipelines) {
         std::erase_if(pipelines_, [](const auto& entry) { return entry.second.use_count() <= 1; });
@@ -61,6 +61,7 @@ size_t Pipelines::provide(std::span<const Request> requests, ThreadPool& pool) {
     lock.unlock();
     const std::vector<decltype(missing)::value_type> work(missing.begin(), missing.end());
     pool.for_each(std::ssize(work), [&](int64_t index) {
+        if (stop.stop_requested()) return;
         const auto& [key, users] = work[index];
         const std::shared_ptr<Pipeline> pipeline = compile(*users.front());
         for (const Request* user : users) user->dispatch->command.pipeline = pipeline;

@@ -3,6 +3,7 @@
 #include <map>
 #include <mutex>
 #include <span>
+#include <stop_token>
 #include <string>
 
 #include "base/thread_pool.h"
@@ -25,8 +26,8 @@ public:
         : dump_folder_(std::move(dump_folder)), checks_keys_(checks_keys) {}
 
     /// Gives each dispatch its pipeline, compiling those that are new in parallel. Returns how many were.
-    /// Several threads may call it, and none waits while another compiles.
-    size_t provide(std::span<const Request> requests, ThreadPool& pool);
+    /// Several threads may call it, and none waits while another compiles. After a `stop` it leaves the rest without.
+    size_t provide(std::span<const Request> requests, ThreadPool& pool, const std::stop_token& stop = {});
 
 private:
     using Key = std::pair<Device*, std::string>;

@@ -16,14 +16,21 @@ void Precompiler::wait() {
     changed_.wait(lock, [this] { return queue_.empty(); });
 }
 
+bool Precompiler::is_busy() {
+    const std::scoped_lock lock(mutex_);
+    return !queue_.empty();
+}
+
 void Precompiler::serve(const std::stop_token& stop) {
+    // Most cores stay free for the steps that run meanwhile.
+    ThreadPool pool(std::max(1, default_threads() / 4));
     std::unique_lock lock(mutex_);
     while (changed_.wait(lock, stop, [this] { return !queue_.empty(); }) && !stop.stop_requested()) {
         const auto& [program, arena] = queue_.front();
         lock.unlock();
         try {
             const Plan plan = make_plan(program.graph(), options_);
-            if (arena.holds(plan.arena)) compile_kernels(plan, arena, pipelines_, stop);
+            if (arena.holds(plan.arena)) compile_kernels(plan, arena, pipelines_, pool, stop);
         } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it fails again, aloud, if it is ever run
         }
         lock.lock();

@@ -18,6 +18,7 @@ public:
     void add(Program program, Arena arena);
     /// Returns once all that were added are compiled.
     void wait();
+    bool is_busy();
 
 private:
     void serve(const std::stop_token& stop);

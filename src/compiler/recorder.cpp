@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <deque>
 
+#include "base/numbers.h"
 #include "compiler/footprint.h"
 #include "drivers/cpu/cpu.h"
 #include "kernels/cpu/kernels.h"
@@ -20,7 +21,17 @@ double share_of_submission(const gpu::Launch& launch, const DeviceInfo& device) 
     const double peak = device.capabilities.flops;
     const double flops = peak > 0 ? std::max(peak * seconds_at_peak, 1e9) : unmeasured;
     const double bytes = flops / 16;
-    return launch.worst_case * std::max(launch.flops / flops, launch.bytes / bytes);
+    const double speedup = device.capabilities.matrix || device.capabilities.fragments ? 4 : 1;
+    return launch.worst_case * std::max(launch.flops / (speedup * flops), launch.bytes / bytes);
+}
+
+/// Workgroups are independent, so a launch too long for one submission is run some of them at a time. Fewer than the
+/// device holds at once would take just as long.
+uint32_t groups_at_once(const gpu::Launch& launch, double share, const Capabilities& capabilities) {
+    constexpr uint32_t groups_of_a_unit = 4;
+    if (share <= 1) return launch.groups;
+    const uint32_t wave = std::max(1U, groups_of_a_unit * capabilities.compute_units);
+    return round_up(std::max(1U, static_cast<uint32_t>(launch.groups / share)), wave);
 }
 
 Command bind_on_host(const Plan& plan, const Arena& arena, const graph::Node& node) {
@@ -59,10 +70,9 @@ std::vector<Bound> bind_segment(const Plan& plan, const Arena& arena, const Segm
         for (const gpu::Operand& operand : step.launch.operands) {
             operands.push_back(arena.locate(plan, operand.tensor, operand.piece));
         }
-        // Workgroups are independent, so a launch too long for one submission is run some of them at a time.
         const gpu::Launch& launch = step.launch;
         const double share = share_of_submission(launch, device);
-        const auto at_once = share <= 1 ? launch.groups : std::max(1U, static_cast<uint32_t>(launch.groups / share));
+        const uint32_t at_once = groups_at_once(launch, share, device.capabilities);
         uint32_t first = 0;
         do {
             const uint32_t groups = std::min(at_once, launch.groups - first);
@@ -96,30 +106,31 @@ std::vector<Submission> record_segment(Device& device, std::vector<Bound>& bound
     return submissions;
 }
 
-}  // namespace
-
-void compile_kernels(const Plan& plan, const Arena& arena, Pipelines& pipelines, const std::stop_token& stop) {
-    ThreadPool alone(1);
-    for (const Segment& segment : plan.segments) {
-        if (is_host(*segment.device)) continue;
-        for (Bound& bound : bind_segment(plan, arena, segment)) {
-            if (stop.stop_requested()) return;
-            const Pipelines::Request request{segment.device, &bound.part.step->launch, &bound.dispatch};
-            pipelines.provide({&request, 1}, alone);
+/// The requests point into the segments.
+struct BoundPlan {
+    BoundPlan(const Plan& plan, const Arena& arena) {
+        for (const Segment& segment : plan.segments) {
+            for (Bound& bound : segments.emplace_back(bind_segment(plan, arena, segment))) {
+                if (!is_host(*segment.device))
+                    requests.push_back({segment.device, &bound.part.step->launch, &bound.dispatch});
+            }
         }
     }
+
+    std::deque<std::vector<Bound>> segments;
+    std::vector<Pipelines::Request> requests;
+};
+
+}  // namespace
+
+void compile_kernels(const Plan& plan, const Arena& arena, Pipelines& pipelines, ThreadPool& pool,
+                     const std::stop_token& stop) {
+    pipelines.provide(BoundPlan(plan, arena).requests, pool, stop);
 }
 
 Recorded record(const Plan& plan, const Arena& arena, Pipelines& pipelines, ThreadPool& pool, const Options& options,
                 Counters& counters) {
-    std::deque<std::vector<Bound>> segments;
-    std::vector<Pipelines::Request> requests;
-    for (const Segment& segment : plan.segments) {
-        for (Bound& bound : segments.emplace_back(bind_segment(plan, arena, segment))) {
-            if (!is_host(*segment.device))
-                requests.push_back({segment.device, &bound.part.step->launch, &bound.dispatch});
-        }
-    }
+    auto [segments, requests] = BoundPlan(plan, arena);
     counters.kernels += pipelines.provide(requests, pool);
     Recorded recorded;
     for (size_t index = 0; index < segments.size(); ++index) {

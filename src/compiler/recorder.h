@@ -24,8 +24,9 @@ using Recorded = std::vector<std::vector<Submission>>;
 Recorded record(const Plan& plan, const Arena& arena, Pipelines& pipelines, ThreadPool& pool, const Options& options,
                 Counters& counters);
 
-/// Only compiles them, one at a time, on any thread.
-void compile_kernels(const Plan& plan, const Arena& arena, Pipelines& pipelines, const std::stop_token& stop);
+/// Only compiles them, on any thread.
+void compile_kernels(const Plan& plan, const Arena& arena, Pipelines& pipelines, ThreadPool& pool,
+                     const std::stop_token& stop);
 
 inline bool is_timed(const Options& options) { return options.profile || !options.trace.empty(); }
 

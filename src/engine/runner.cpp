@@ -183,9 +183,16 @@ Shape Runner::shape_for(const Batch& batch, Stage stage) const {
     return shape;
 }
 
-void Runner::prepare(Shape shape) {
+void Runner::precompile(const Shape& shape) {
+    if (anticipated_.insert(shape).second && !programs_.contains(shape)) executor_.precompile(workspace_->build(shape));
+}
+
+bool Runner::try_prepare(Shape shape) {
     shape.adapted = adapter_scales_.by_default() && shape.stage != Stage::Sampler;
+    precompile(shape);
+    if (executor_.is_precompiling()) return false;
     executor_.prepare(program_for(shape));
+    return true;
 }
 
 void Runner::anticipate(const Batch& batch) {
@@ -201,8 +208,7 @@ void Runner::anticipate(const Batch& batch) {
         if (now.decoding) shapes.emplace_back(now).pages = shapes.front().pages;
         for (Shape& shape : shapes) {
             shape.adapted = now.adapted && shape.stage != Stage::Sampler;
-            if (anticipated_.insert(shape).second && !programs_.contains(shape))
-                executor_.precompile(workspace_->build(shape));
+            precompile(shape);
         }
     }
 }

@@ -80,8 +80,8 @@ public:
     void finish(Flight& flight, const Batch& batch);
     /// Whether a batch of this shape has run before, so that `submit` will be quick.
     bool is_prepared(const Batch& batch) const { return programs_.contains(shape_for(batch)); }
-    /// Compiles and records it, and runs nothing.
-    void prepare(Shape shape);
+    /// Has its kernels compiled in the background, and is false until they are. Then it records it, and runs nothing.
+    bool try_prepare(Shape shape);
     /// On a GPU, has the kernels compiled in the background that the replies of this batch will soon need.
     void anticipate(const Batch& batch);
 
@@ -91,6 +91,7 @@ private:
     void open_vision(const std::string& path, const Options& options);
     Shape shape_for(const Batch& batch, Stage stage = Stage::Model) const;
     compiler::Program& program_for(const Shape& shape);
+    void precompile(const Shape& shape);
     void make_room_for(const Shape& shape);
     void read_results(const Batch& batch, Flight& flight);
 

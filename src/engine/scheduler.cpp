@@ -151,7 +151,7 @@ private:
             }
             try {
                 if (const std::optional<Shape> shape = take_unprepared())
-                    runner_->prepare(*shape);
+                    prepare(*shape);
                 else
                     batcher_->step();
             } catch (const DeviceLost& error) {
@@ -172,6 +172,15 @@ private:
         const Shape shape = unprepared_.front();
         unprepared_.pop_front();
         return shape;
+    }
+
+    /// A request that comes meanwhile waits for no compiler.
+    void prepare(const Shape& shape) {
+        constexpr std::chrono::milliseconds poll_interval(2);
+        if (runner_->try_prepare(shape)) return;
+        std::unique_lock lock(mutex_);
+        if (!draining_) unprepared_.push_front(shape);
+        wake_.wait_for(lock, poll_interval, [this] { return stopping_ || !incoming_.empty(); });
     }
 
     /// False when it is time to stop.
