@@ -40,6 +40,16 @@ int splits_for(const FragmentAttentionSchedule& schedule, const Target& target, 
 std::vector<FragmentAttentionSchedule> tilings_for(int lines, int depth, const graph::Attention& op) {
     const int head = op.value_head;
     const bool is_deep = depth >= 2048;
+    if (lines <= 16 && is_deep) {
+        const int least = divide_up(head, 128);
+        return {{1, 1, least, 16, true},
+                {1, 1, least, 32, true},
+                {1, 1, 2 * least, 32, true},
+                {1, 1, 2 * least, 16, true},
+                {1, 1, head > 128 ? 4 : 2, 32},
+                {1, 1, 4, 16},
+                {1, 1, 1, 32}};
+    }
     if (lines <= 32 && head <= 128 && is_deep)
         return {{1, divide_up(lines, 16), 2, 32}, {1, divide_up(lines, 16), 1, 32}, {1, 1, 2, 16}};
     if (lines <= 16) return {{1, 1, head > 128 ? 4 : 2, 32}, {1, 1, 4, 16}, {1, 1, 2, 16}, {1, 1, 1, 32}};
@@ -65,7 +75,7 @@ std::optional<FragmentAttentionSchedule> one_for_all_steps(const Target& target,
 
 std::string name_of(const FragmentAttentionSchedule& schedule) {
     return cat("fragments-m", 16 * schedule.fragments, 'x', schedule.subgroups_m, "-d", schedule.slices, "-c",
-               schedule.kv_slots, 'x', schedule.splits);
+               schedule.kv_slots, 'x', schedule.splits, schedule.direct ? "-direct" : "");
 }
 
 std::vector<FragmentAttentionSchedule> fragment_attention_schedules(const Target& target, const Attending& job) {

@@ -3,12 +3,12 @@
 // subgroups share out the lines and, for a large head or few lines, slices of the head.
 #include <numbers>
 
-#include "kernels/gpu/attention/schedules.h"
+#include "kernels/gpu/attention/fragment_tiles.h"
 
 namespace millrace::gpu {
 namespace {
 
-constexpr int lanes = 32;
+constexpr int lanes = FragmentGeometry::lanes;
 /// Workgroups that read the same KV slots take each so many tiles in different orders. In step, all would wait for each
 /// tile to come from memory; so, each waits for a few, and finds the rest in the cache.
 constexpr int rotation = 16;
@@ -17,46 +17,6 @@ constexpr float log2_e = std::numbers::log2e_v<float>;
 /// of e^lag is more than `most_weight`, so whether a top rises never depends on the other lines.
 constexpr float lag = 9.1F;
 constexpr float most_weight = 8192;
-
-/// Sizes, and places in workgroup memory in vec4s. A chunk is 32 columns of a head.
-struct Geometry {
-    Geometry(const FragmentAttentionSchedule& schedule, const graph::Attention& op)
-        : threads(lanes * schedule.subgroups_m * schedule.slices),
-          key_chunks(divide_up(op.key_head, 32 * schedule.slices)),
-          value_chunks(divide_up(op.value_head, 32 * schedule.slices)),
-          key_vec4s(4 * key_chunks * schedule.slices),
-          value_vec4s(4 * value_chunks * schedule.slices),
-          key_span(KvCache::widest_span(op.key_layout())),
-          value_span(KvCache::widest_span(op.value_layout())),
-          key_spans(8 * key_vec4s / key_span),
-          value_spans(8 * value_vec4s / value_span),
-          key_turns(divide_up(schedule.kv_slots * key_spans, threads)),
-          value_turns(divide_up(schedule.kv_slots / 4 * value_spans, threads)),
-          key_line(key_vec4s | 4),
-          value_line(4 * value_vec4s + 2),
-          score_fragments(schedule.fragments * schedule.kv_slots / 8),
-          values(schedule.kv_slots * key_line),
-          scores(values + schedule.kv_slots / 4 * value_line),
-          vec4s(scores + (schedule.slices > 1 ? threads * score_fragments : 0)) {}
-
-    int threads;
-    int key_chunks;  ///< of a slice
-    int value_chunks;
-    int key_vec4s;  ///< of a head, with padding
-    int value_vec4s;
-    int key_span;  ///< columns that a thread moves at once
-    int value_span;
-    int key_spans;  ///< of a head
-    int value_spans;
-    int key_turns;  ///< that the threads take to move a tile
-    int value_turns;
-    int key_line;    ///< a KV slot. Both lines are padded so that the lanes' loads fall in different banks.
-    int value_line;  ///< four KV slots, transposed
-    int score_fragments;
-    int values;  ///< the keys are at 0
-    int scores;
-    int vec4s;
-};
 
 struct Operands {
     Context context;
@@ -94,7 +54,7 @@ public:
     void run() {
         load_queries();
         reload_queries();
-        sums_ = k_.vars<UVec4>("sum", schedule_.fragments * 4 * geometry_.value_chunks, make_vec4(0, 0, 0, 0));
+        sums_ = k_.vars<UVec4>("sum", schedule_.fragments * 4 * geometry_.values.chunks, make_vec4(0, 0, 0, 0));
         std::vector<Interval> runs;
         runs.reserve(lines_.size());
         for (const Line& line : lines_) runs.push_back({!RowInfos::padding(line.run), line.run, line.run});
@@ -115,18 +75,15 @@ private:
         MaskRow mask;
     };
 
-    using Fetched = std::vector<std::vector<Var<U32>>>;
+    using Span = FragmentTiles::Span;
+    using Place = FragmentTiles::Place;
 
-    /// What the workgroup reads of one sequence.
-    struct Span {
-        U32 begin;
-        U32 end;
-    };
-
-    /// Where a tile lies in the context and in the cache.
-    struct Tile {
-        U32 position;
-        U32 page;
+    /// One tile of a sequence.
+    struct Turn {
+        Place tile;
+        Place next;
+        U32 run;
+        Span unmasked;  ///< what all of this lane's lines attend to
     };
 
     /// A tile's weights: a fragment for each 16 lines and 16 KV slots, and this lane's sum for each line.
@@ -148,15 +105,15 @@ private:
         totals_.emplace_back("total", sinks ? select(split_ == 0 && t_ == 0, F32(1.0F), 0.0F) : F32(0.0F));
     }
 
-    /// Lane 4g + t has columns 8t to 8t + 7 of each chunk, as one load gives them of the keys.
+    /// A lane has the columns that its loads give it of the keys.
     void load_queries() {
         for (size_t first = 0; first < lines_.size(); first += 2) {
-            for (int half = 0; half < 2 * geometry_.key_chunks; ++half) {
-                const U32 vec4 = slice_ * (8 * geometry_.key_chunks) + t_ * 2 + (half / 2 * 8 + half % 2);
+            for (int half = 0; half < 2 * geometry_.keys.chunks; ++half) {
+                const U32 vec4 = geometry_.query_vec4(slice_, t_, half);
                 const auto load = [&](const Line& line) {
                     return operands_.queries[line.row]
                         .part(line.head, op_.key_head)
-                        .load4(vec4, 2 * geometry_.key_vec4s);
+                        .load4(vec4, 2 * geometry_.keys.vec4s);
                 };
                 const std::array both = {load(lines_[first]), load(lines_[first + 1])};
                 const auto pair = [&](int line, int i) {
@@ -181,8 +138,7 @@ private:
         }
     }
 
-    /// The next keys or values are on their way to workgroup memory while these are multiplied. Pages are looked up a
-    /// tile earlier still.
+    /// The next keys or values are on their way while these are multiplied. Pages are looked up a tile earlier still.
     void attend(U32 run) {
         std::vector<Interval> attended;
         attended.reserve(lines_.size());
@@ -203,39 +159,57 @@ private:
         };
         const auto page_of = [&](U32 index) { return context_.pages.page(k_, run, position_of(index)); };
         const Span unmasked = common_span(run);
-        const bool eager = schedule_.fetches_both();
-        Fetched keys = variables("keys", geometry_.key_turns, context_.keys);
-        Fetched values = variables("values", 4 * geometry_.value_turns, context_.values);
+        const auto tiles = FragmentTiles::make({k_, schedule_, geometry_, context_, memory_, kv_head_, slice_, span});
         Var<U32> page("page", page_of(0));
         Var<U32> next_page("next_page", page_of(1));
         k_.when(count > 0, [&] {
-            fetch_keys(keys, {position_of(0), page}, span);
-            if (eager) fetch_values(values, {position_of(0), page}, span);
+            tiles->fetch_keys({position_of(0), page});
+            if (schedule_.fetches_both()) tiles->fetch_values({position_of(0), page});
         });
         k_.long_loop("index", 0, count, 1, [&](U32 index) {
-            const Tile tile{k_.let("tile", position_of(index)), page};
-            const Tile next{k_.let("next", position_of(index + 1)), next_page};
-            stage_keys(keys);
-            k_.barrier();
-            page = next.page;
+            const Turn turn{.tile = {k_.let("tile", position_of(index)), page},
+                            .next = {k_.let("next", position_of(index + 1)), next_page},
+                            .run = run,
+                            .unmasked = unmasked};
+            tiles->stage_keys();
+            if (!schedule_.direct || schedule_.slices > 1) k_.barrier();
+            page = turn.next.page;
             next_page = page_of(index + 2);
-            eager ? fetch_keys(keys, next, span) : fetch_values(values, tile, span);
-            std::vector<Var<UVec4>> scores = score();
-            std::vector<Var<UVec4>> weights;
-            if (schedule_.slices == 1) weights = soften(scores, tile.position, run, unmasked);
-            if (schedule_.slices > 1) share(scores);
-            stage_values(values);
-            k_.barrier();
-            eager ? fetch_values(values, next, span) : fetch_keys(keys, next, span);
-            if (schedule_.slices > 1) {
-                add_slices(scores);
-                weights = soften(scores, tile.position, run, unmasked);
-            }
-            gather(weights);
+            schedule_.direct ? take_direct(*tiles, turn) : take_staged(*tiles, turn);
         });
     }
 
-    /// What all of this lane's lines attend to.
+    void take_staged(FragmentTiles& tiles, const Turn& turn) {
+        const bool eager = schedule_.fetches_both();
+        eager ? tiles.fetch_keys(turn.next) : tiles.fetch_values(turn.tile);
+        std::vector<Var<UVec4>> scores = score(tiles);
+        std::vector<Var<UVec4>> weights;
+        if (schedule_.slices == 1) weights = soften(scores, turn);
+        if (schedule_.slices > 1) share(scores);
+        tiles.stage_values();
+        k_.barrier();
+        eager ? tiles.fetch_values(turn.next) : tiles.fetch_keys(turn.next);
+        if (schedule_.slices > 1) {
+            add_slices(scores);
+            weights = soften(scores, turn);
+        }
+        gather(tiles, weights);
+    }
+
+    void take_direct(FragmentTiles& tiles, const Turn& turn) {
+        std::vector<Var<UVec4>> scores = score(tiles);
+        tiles.fetch_keys(turn.next);
+        if (schedule_.slices > 1) {
+            share(scores);
+            k_.barrier();
+            add_slices(scores);
+        }
+        const std::vector<Var<UVec4>> weights = soften(scores, turn);
+        tiles.stage_values();
+        gather(tiles, weights);
+        tiles.fetch_values(turn.next);
+    }
+
     Span common_span(U32 run) const {
         Var<U32> begin("begin", 0);
         Var<U32> end("end", UINT32_MAX);
@@ -246,122 +220,20 @@ private:
         return {begin, end};
     }
 
-    Fetched variables(const char* name, int count, const KvCache& cache) {
-        Fetched fetched;
-        for (int i = 0; i < count; ++i) fetched.push_back(k_.vars<U32>(name, cache.words(cache.widest_span()), 0));
-        return fetched;
-    }
-
-    /// Loads each of `items`, a KV slot of the tile and one of the head's `spans`. A slot that no line attends to may
-    /// hold NaN, which no weight would cancel, so the nearest that one does stands in for it.
-    void fetch(Fetched& into, const KvCache& cache, int spans, const Tile& where, const Span& span,
-               const std::vector<std::array<U32, 2>>& items, bool overshoots) {
-        const U32 tile = where.position;
-        const U32 first_slot = Pages::kv_slot(where.page, tile);
-        const auto load = [&](const std::function<U32(U32)>& bounded) {
-            for (size_t i = 0; i < items.size(); ++i) {
-                const auto [slot, index] = items[i];
-                assign(into[i], cache.fetch(first_slot + bounded(slot), kv_head_, index, cache.widest_span(), spans));
-            }
-        };
-        const int last = schedule_.kv_slots - 1;
-        k_.when(
-            tile >= span.begin && tile + last < span.end,
-            [&] { load([&](U32 slot) { return overshoots ? min(slot, last) : slot; }); },
-            [&] {
-                const U32 low = max(span.begin, tile) - tile;
-                const U32 high = min(span.end - 1 - tile, last);
-                load([&](U32 slot) { return min(max(slot, low), high); });
-            });
-    }
-
-    /// `index + turn * count`, divided by `width`, and the remainder; as a sum with a literal, where it can be.
-    static std::array<U32, 2> split(U32 index, int turn, int count, int width) {
-        if (count % width == 0) return {index / width + turn * count / width, index % width};
-        if (width % count == 0) return {U32(turn * count / width), index + turn * count % width};
-        return {(index + turn * count) / width, (index + turn * count) % width};
-    }
-
-    /// The KV slot and the span that this thread moves in a turn.
-    std::array<U32, 2> key_item(int turn) const { return split(k_.thread(), turn, k_.threads(), geometry_.key_spans); }
-
-    void fetch_keys(Fetched& into, const Tile& tile, const Span& span) {
-        std::vector<std::array<U32, 2>> items;
-        items.reserve(into.size());
-        for (int turn = 0; turn < geometry_.key_turns; ++turn) items.push_back(key_item(turn));
-        fetch(into, context_.keys, geometry_.key_spans, tile, span, items,
-              geometry_.key_turns * k_.threads() > schedule_.kv_slots * geometry_.key_spans);
-    }
-
-    void stage_keys(const Fetched& fetched) {
-        for (int turn = 0; turn < geometry_.key_turns; ++turn) {
-            const auto [slot, index] = key_item(turn);
-            when_below(k_, slot, schedule_.kv_slots, divide_up((turn + 1) * k_.threads(), geometry_.key_spans), [&] {
-                const std::vector<UVec4> vec4s =
-                    context_.keys.halves(k_, values_of(fetched[turn]), index, geometry_.key_span, geometry_.key_spans);
-                for (size_t i = 0; i < vec4s.size(); ++i)
-                    memory_.store_vec4(slot * geometry_.key_line + index * vec4s.size() + i, vec4s[i]);
-            });
-        }
-    }
-
-    /// The block of 16 KV slots, and the span, of which this thread moves the four slots that lane t multiplies.
-    std::array<U32, 2> value_item(int turn) const {
-        return split(k_.thread() / 4, turn, k_.threads() / 4, geometry_.value_spans);
-    }
-
-    void fetch_values(Fetched& into, const Tile& tile, const Span& span) {
-        std::vector<std::array<U32, 2>> items;
-        for (int turn = 0; turn < geometry_.value_turns; ++turn) {
-            const auto [block, index] = value_item(turn);
-            for (const int slot : {0, 1, 8, 9}) items.push_back({block * 16 + t_ * 2 + slot, index});
-        }
-        fetch(into, context_.values, geometry_.value_spans, tile, span, items,
-              4 * geometry_.value_turns * k_.threads() > schedule_.kv_slots * geometry_.value_spans);
-    }
-
-    void stage_values(const Fetched& fetched) {
-        for (int turn = 0; turn < geometry_.value_turns; ++turn) {
-            const auto [block, index] = value_item(turn);
-            const int reach = divide_up((turn + 1) * k_.threads(), 4 * geometry_.value_spans);
-            when_below(k_, block, schedule_.kv_slots / 16, reach, [&] {
-                std::vector<std::vector<UVec4>> slots;
-                for (const auto& words : std::span(fetched).subspan(4 * turn, 4))
-                    slots.push_back(context_.values.halves(k_, values_of(words), index, geometry_.value_span,
-                                                           geometry_.value_spans));
-                for (size_t i = 0; i < slots[0].size(); ++i)
-                    transpose(block, index * slots[0].size() + i, {slots[0][i], slots[1][i], slots[2][i], slots[3][i]});
-            });
-        }
-    }
-
-    /// A word of the cache pairs two columns, and one of a fragment two KV slots. Word j of a chunk's vec4 v becomes
-    /// its vec4 8 (j % 2) + 4 (j / 2) + v, which leaves each lane four adjacent columns of the result.
-    void transpose(U32 block, U32 vec4, const std::array<UVec4, 4>& slots) {
-        const U32 at = (block * 4 + t_) * geometry_.value_line + vec4 / 4 * 16 + vec4 % 4;
-        for (int j = 0; j < 4; ++j) {
-            const auto lows = [&](int slot) { return (slots[slot][j] & 0xffffU) | slots[slot + 1][j] << 16; };
-            const auto highs = [&](int slot) { return slots[slot][j] >> 16 | (slots[slot + 1][j] & 0xffff0000U); };
-            memory_.store_vec4(at + (geometry_.values + j % 2 * 8 + j / 2 * 4),
-                               make_vec4(lows(0), lows(2), highs(0), highs(2)));
-        }
-    }
-
     /// For each 16 lines, a fragment for each 8 KV slots.
-    std::vector<Var<UVec4>> score() {
+    std::vector<Var<UVec4>> score(const FragmentTiles& tiles) {
         const int columns = schedule_.kv_slots / 8;
         auto scores = k_.vars<UVec4>("scores", geometry_.score_fragments, make_vec4(0, 0, 0, 0));
-        const U32 at = g_ * geometry_.key_line + slice_ * (4 * geometry_.key_chunks) + t_;
-        for (int chunk = 0; chunk < geometry_.key_chunks; ++chunk) {
+        for (int chunk = 0; chunk < geometry_.keys.chunks; ++chunk) {
             std::vector<UVec4> keys;
             keys.reserve(columns);
-            for (int n = 0; n < columns; ++n)
-                keys.push_back(memory_.load_vec4(at + (8 * n * geometry_.key_line + 4 * chunk)));
+            for (int n = 0; n < columns; ++n) keys.push_back(tiles.keys(n, chunk));
             for (int half = 0; half < 2; ++half) {
                 for (int i = 0; i < geometry_.score_fragments; ++i) {
                     const UVec4& key = keys[i % columns];
-                    scores[i] = k_.multiply_fragments(queries_[(i / columns * geometry_.key_chunks + chunk) * 2 + half],
-                                                      key[2 * half], key[2 * half + 1], scores[i]);
+                    scores[i] =
+                        k_.multiply_fragments(queries_[(i / columns * geometry_.keys.chunks + chunk) * 2 + half],
+                                              key[2 * half], key[2 * half + 1], scores[i]);
                 }
             }
         }
@@ -370,7 +242,7 @@ private:
 
     void share(const std::vector<Var<UVec4>>& scores) {
         for (int i = 0; i < geometry_.score_fragments; ++i)
-            memory_.store_vec4(k_.thread() + (geometry_.scores + i * k_.threads()), scores[i]);
+            memory_.store_vec4(k_.thread() + (geometry_.first_score + i * k_.threads()), scores[i]);
     }
 
     /// All slices add in one order, and so get the same weights.
@@ -378,14 +250,15 @@ private:
         const U32 first = k_.thread() - slice_ * lanes;
         for (int i = 0; i < geometry_.score_fragments; ++i) {
             scores[i] = vec4_of(sum_of(schedule_.slices, [&](int slice) {
-                return floats_of(memory_.load_vec4(first + (geometry_.scores + i * k_.threads() + slice * lanes)));
+                return floats_of(memory_.load_vec4(first + (geometry_.first_score + i * k_.threads() + slice * lanes)));
             }));
         }
     }
 
     /// Turns scores into weights. Few tiles need a mask or raise a line's top, so the weights are first taken as if
     /// this one did not: their sums show a top that is too low.
-    std::vector<Var<UVec4>> soften(std::vector<Var<UVec4>>& scores, U32 tile, U32 run, const Span& unmasked) {
+    std::vector<Var<UVec4>> soften(std::vector<Var<UVec4>>& scores, const Turn& turn) {
+        const U32 tile = turn.tile.position;
         for (Var<UVec4>& fragment : std::span(scores).first(op_.softcap > 0 ? scores.size() : 0)) {
             const Four four = floats_of(fragment);
             fragment = vec4_of(make_four([&](int i) { return context_.capped(four[i]); }));
@@ -396,9 +269,9 @@ private:
         Var<F32> sum("all_weights", 0.0F);
         for (const Var<F32>& own : weights.sums) sum += own;
         const Bool is_plain =
-            sum.get() < most_weight && tile >= unmasked.begin && tile + schedule_.kv_slots <= unmasked.end;
+            sum.get() < most_weight && tile >= turn.unmasked.begin && tile + schedule_.kv_slots <= turn.unmasked.end;
         k_.when(k_.any_lane(!is_plain), [&] {
-            mask(scores, tile, run);
+            mask(scores, tile, turn.run);
             fade(raise_tops(scores));
             weigh(scores, weights);
         });
@@ -407,7 +280,7 @@ private:
     }
 
     void fade(const std::vector<F32>& factors) {
-        const int count = 4 * geometry_.value_chunks;
+        const int count = 4 * geometry_.values.chunks;
         for (int i = 0; i < std::ssize(sums_); ++i) {
             const Four four = floats_of(whole(sums_[i]));
             sums_[i] = whole(vec4_of(make_four([&](int e) { return four[e] * factors[i / count * 2 + e / 2]; })));
@@ -475,14 +348,12 @@ private:
         return fades;
     }
 
-    void gather(const std::vector<Var<UVec4>>& weights) {
-        const int count = 4 * geometry_.value_chunks;
+    void gather(const FragmentTiles& tiles, const std::vector<Var<UVec4>>& weights) {
+        const int count = 4 * geometry_.values.chunks;
         const int blocks = schedule_.kv_slots / 16;
-        const U32 at = t_ * geometry_.value_line + slice_ * (16 * geometry_.value_chunks) + g_;
         for (int block = 0; block < blocks; ++block) {
             for (int n = 0; n < count; n += 2) {
-                const UVec4 values =
-                    memory_.load_vec4(at + (geometry_.values + 4 * block * geometry_.value_line + 4 * n));
+                const UVec4 values = tiles.values(block, n);
                 for (int i = 0; i < 2 * schedule_.fragments; ++i) {
                     Var<UVec4>& sum = sums_[i / 2 * count + n + i % 2];
                     sum = k_.multiply_fragments(weights[i / 2 * blocks + block], values[i % 2 * 2],
@@ -501,10 +372,10 @@ private:
                 operands_.output[partial ? (line.row * op_.heads + line.head) * splits_ + split_ : line.row];
             const Row output = whole.part(partial ? U32(0) : line.head, op_.value_head);
             const F32 scale = partial ? F32(1.0F) : 1.0F / total;
-            for (int i = 0; i < 2 * geometry_.value_chunks; ++i) {
-                const U32 vec4 = slice_ * (8 * geometry_.value_chunks) + t_ % 2 * 4 + t_ / 2 + (i / 2 * 8 + i % 2 * 2);
-                output.store4(k_, vec4, 2 * geometry_.value_vec4s, make_four([&](int n) {
-                                  const UVec4 sum = sums_[(index / 2 * geometry_.value_chunks + i / 2) * 4 + n];
+            for (int i = 0; i < 2 * geometry_.values.chunks; ++i) {
+                const U32 vec4 = geometry_.output_vec4(slice_, t_, i / 2, i % 2);
+                output.store4(k_, vec4, 2 * geometry_.values.vec4s, make_four([&](int n) {
+                                  const UVec4 sum = sums_[(index / 2 * geometry_.values.chunks + i / 2) * 4 + n];
                                   return select(RowInfos::padding(line.run), 0.0F,
                                                 as_float(sum[index % 2 * 2 + i % 2]) * scale);
                               }));
@@ -522,7 +393,7 @@ private:
     const Operands& operands_;
     const Context& context_;
     const graph::Attention& op_;
-    Geometry geometry_;
+    FragmentGeometry geometry_;
     Words memory_;
     U32 splits_;
     U32 split_;
@@ -543,11 +414,11 @@ private:
 Footprint footprint_of(const FragmentAttentionSchedule& schedule, const graph::Attention& op) {
     constexpr int others = 24;
     constexpr int reduction_bytes = 256;
-    const Geometry g(schedule, op);
-    const int keys = g.key_turns * KvCache::words(op.key_layout(), g.key_span);
-    const int values = 4 * g.value_turns * KvCache::words(op.value_layout(), g.value_span);
+    const FragmentGeometry g(schedule, op);
+    const int keys = g.keys.loads * KvCache::words(op.key_layout(), g.keys.span);
+    const int values = g.values.loads * KvCache::words(op.value_layout(), g.values.span);
     const int moved = schedule.fetches_both() ? keys + values : std::max(keys, values);
-    const int held = schedule.fragments * (8 * g.key_chunks + 16 * g.value_chunks) + 4 * g.score_fragments;
+    const int held = schedule.fragments * (8 * g.keys.chunks + 16 * g.values.chunks) + 4 * g.score_fragments;
     return {.threads = g.threads, .shared_bytes = 16 * g.vec4s + reduction_bytes, .registers = held + moved + others};
 }
 
@@ -555,7 +426,8 @@ void fragment_attention(Target& target, const FragmentAttentionSchedule& schedul
     const Attending job = unfused(target, fused);
     const Tensor result = schedule.splits > 1 ? partials_of(target, job, schedule.splits) : job.output;
     LaunchBuilder builder("attention_fragments");
-    builder.fix(schedule.subgroups_m, schedule.fragments, schedule.slices, schedule.kv_slots, schedule.splits > 1);
+    builder.fix(schedule.subgroups_m, schedule.fragments, schedule.slices, schedule.kv_slots, schedule.direct,
+                schedule.splits > 1);
     const int tiles = divide_up(job.output.rows * schedule.lines_of_a_row(job.op), schedule.lines());
     const Operands operands{Context(builder, job),
                             builder.read("queries", job.queries.x),
@@ -565,8 +437,7 @@ void fragment_attention(Target& target, const FragmentAttentionSchedule& schedul
                             builder.argument(schedule.splits),
                             target.policy.deterministic ? 1 : rotation};
     builder.fix(operands.rotation);
-    target.launches.push_back(builder.finish(int64_t{tiles} * job.op.kv_heads * schedule.splits,
-                                             Geometry(schedule, job.op).threads,
+    target.launches.push_back(builder.finish(int64_t{tiles} * job.op.kv_heads * schedule.splits, schedule.threads(),
                                              [=](Kernel& k) { FragmentAttention(k, schedule, operands).run(); }));
     if (schedule.splits > 1) merge_splits(target, job, result, schedule.splits);
 }

@@ -83,15 +83,18 @@ void tiled_attention(Target& target, const TiledAttentionSchedule& schedule, con
 
 /// Flash attention on fragments. Needs Capabilities::fragments.
 struct FragmentAttentionSchedule {
-    int fragments;    ///< of 16 lines that a subgroup takes; a line is a query head of a row
-    int subgroups_m;  ///< that take different lines
-    int slices;       ///< subgroups that share a head's columns
-    int kv_slots;     ///< in a tile
-    int splits = 1;   ///< workgroups that share the context
+    int fragments;        ///< of 16 lines that a subgroup takes; a line is a query head of a row
+    int subgroups_m;      ///< that take different lines
+    int slices;           ///< subgroups that share a head's columns
+    int kv_slots;         ///< in a tile
+    bool direct = false;  ///< keys and values do not pass through workgroup memory; needs one subgroup_m
+    int splits = 1;       ///< workgroups that share the context
 
     int lines() const { return 16 * fragments * subgroups_m; }
-    /// A slice has too little work to hide a load, so keys and values are both fetched a whole tile ahead.
-    bool fetches_both() const { return slices > 1; }
+    int threads() const { return 32 * subgroups_m * slices; }
+    /// A slice, or a few lines, is too little work to hide a load, so keys and values are both fetched a whole tile
+    /// ahead.
+    bool fetches_both() const { return direct || slices > 1; }
     /// When decoding, each row has a context of its own, so it is padded to whole workgroups.
     int lines_of_a_row(const graph::Attention& op) const {
         return round_up(op.heads / op.kv_heads, op.decoding != 0 ? lines() : 1);
