@@ -119,6 +119,13 @@ void add_experts(Cases& cases) {
                                                               f.resident(Type::I32, rows, 3, ids), f.input(7, 45)});
                            });
     }
+    cases.emplace_back(
+        "expert_matmul MXFP4 with bias, combined onto a residual", 2 * tolerance::matmul, [](Fixture& f) {
+            const auto [ids, weights] = route(f.input(2, 7, -2, 2), 3);
+            const Tensor results =
+                expert_matmul(f.weight(Type::MXFP4, 45, 192, 7), f.input(6, 192), ids, f.input(7, 45, -9, 9));
+            f.keep(add, {f.input(2, 45), combine(results, weights)});
+        });
 }
 
 }  // namespace

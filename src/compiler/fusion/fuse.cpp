@@ -208,8 +208,7 @@ private:
         const Tensor& shares = combine.inputs[1];
         const std::optional<int> maker = flow_.fusible(combine.inputs[0], at_);
         const Node* matmul = maker && flow_[*maker].as<graph::ExpertMatmul>() != nullptr ? &flow_[*maker] : nullptr;
-        if (matmul == nullptr || policy_.deterministic || input(*matmul, 3) ||
-            matmul->inputs[2].columns != shares.columns ||
+        if (matmul == nullptr || policy_.deterministic || matmul->inputs[2].columns != shares.columns ||
             !gpu::can_combine(capabilities_, matmul->inputs[0], matmul->inputs[1], matmul->inputs[2])) {
             return Combining{combine.inputs[0], shares, output};
         }
@@ -217,7 +216,7 @@ private:
         summed_[*maker] = true;
         const Tensor& x = matmul->inputs[1];
         return MatmulGroup{.source = x.reshape(shares.rows, shares.columns * x.columns),
-                           .matmuls = {{.weights = {matmul->inputs[0]}, .output = output}},
+                           .matmuls = {{{matmul->inputs[0]}, {input(*matmul, 3)}, output}},
                            .experts = {.ids = matmul->inputs[2], .shares = shares}};
     }
 

@@ -1,6 +1,7 @@
 #include "kernels/gpu/decoder.h"
 
 #include "base/half.h"
+#include "quant/grids.h"
 
 namespace millrace::gpu {
 namespace {
@@ -29,6 +30,18 @@ lang::Half2 byte_pair(const Kernel& k, U32 word, int pair) {
     return as_half2((word >> 8 * pair & 0x00ff00ffU) ^ k.opaque(0x64806480U)) + twice(-1152.0F);
 }
 
+bool is_e2m1(const quant::Scheme& scheme) { return scheme.table == quant::mxfp4_values.data(); }
+
+/// Twice the values of the four E2M1 codes that start at bit `from` of each byte, as signed bytes. This is cheaper than
+/// looking them up. From 4 on a size takes its low two bits again, and 7 takes another 2.
+U32 e2m1_bytes(U32 codes, int from) {
+    const U32 again = codes & (codes >> 2 & 0x11111111U) * 3;
+    const U32 sizes = (codes & 0x77777777U) + again + (again & again * 2 & 0x22222222U);
+    // (size + 127) ^ 127 is -size, and carries into no other byte.
+    const U32 minus = (codes >> (from + 3) & in_each_byte(1)) * 127;
+    return ((sizes >> from & in_each_byte(15)) + minus) ^ minus;
+}
+
 /// Of the low seven bits. It takes no detour through a subnormal number, which some devices flush.
 F32 from_e4m3(U32 bits) {
     return select((bits & 0x78) == 0, to_float(bits & 7) * 0x1p-9F, as_float(((bits & 0x7f) << 20) + (120U << 23)));
@@ -46,6 +59,7 @@ Weight::Weight(LaunchBuilder& builder, const Tensor& tensor, int piece)
 
 Decoder::Decoder(Kernel& k, const WeightLayout& layout, int count) : k_(k), layout_(layout), count_(count) {
     if (layout.scheme == nullptr || layout.scheme->table == nullptr || layout.scheme->grid != nullptr) return;
+    if (is_e2m1(*layout.scheme)) return;
     // Sixteen words lie in different banks, whereas constant memory would serve a subgroup's look-ups in turn.
     table_ = k.shared("table", 16);
     k.when(k.thread() == 0, [&] {
@@ -109,12 +123,13 @@ U32 Decoder::source_word(const Plane& plane, std::span<const U32> fetched, int i
 lang::Half2 Decoder::code_pair(std::span<const U32> fetched, int index, int pair) const {
     constexpr uint32_t both = 0x00010001U;
     const int word = pair / 2;
-    const int low_bits = table_ ? 8 : layout_.low_bits;
+    const bool is_tabled = layout_.scheme->table != nullptr;
+    const int low_bits = is_tabled ? 8 : layout_.low_bits;
     const int high_bits = layout_.high_bits;
-    const int zero = table_ ? 128 : layout_.scheme->zero;
+    const int zero = is_tabled ? 128 : layout_.scheme->zero;
     const int place = word % (8 / low_bits) * low_bits;
-    const U32 low =
-        (table_ ? code_word(fetched, index, word) : source_word(layout_.low, fetched, index, word)) >> 8 * (pair % 2);
+    const U32 low = (is_tabled ? code_word(fetched, index, word) : source_word(layout_.low, fetched, index, word)) >>
+                    8 * (pair % 2);
     const auto power = static_cast<float>(1024 >> place);
     const U32 marked =
         (low & (((1U << low_bits) - 1) << place) * both) ^ k_.opaque((to_f16(power) | zero << place) * both);
@@ -134,6 +149,7 @@ U32 Decoder::code_word(std::span<const U32> fetched, int index, int word) const 
     const int low_bits = layout_.low_bits;
     const int high_bits = layout_.high_bits;
     const int low_from = word % (8 / low_bits) * low_bits;
+    if (is_e2m1(*layout_.scheme)) return e2m1_bytes(source(layout_.low), low_from);
     if (table_) {
         const auto byte = [&](int i) { return table_->load(source(layout_.low) >> (8 * i + low_from) & 15) << 8 * i; };
         return byte(0) | byte(1) | byte(2) | byte(3);

@@ -69,13 +69,14 @@ public:
                     own.sink.fused.fetch(block_.output_row(0), min(first_row(part), own.rows() - 1));
                 for (size_t i = 0; i < terms.size(); ++i) terms[i] = loaded[i];
             });
+            const std::optional<F32> bias = summed_bias(part);
             GemvSums sums(k_, decoders_[part], own.layout().scheme != nullptr, schedule_.tokens, lines_,
                           schedule_.batch);
             schedule_.reading == Reading::Window ? add_through_window(part, sums, x) : add_in_place(part, sums, x);
             for (int first = 0; first < schedule_.tokens * schedule_.rows_per_thread; first += reduced_at_once) {
                 finish(part, sums, partial, first,
                        std::min(reduced_at_once, schedule_.tokens * schedule_.rows_per_thread - first), terms,
-                       early_factor);
+                       early_factor, bias);
             }
         });
     }
@@ -222,13 +223,23 @@ private:
         return common_.quantizer->norm_factor(sum);
     }
 
+    /// Where experts are summed, one thread of each brings its bias to the sum.
+    std::optional<F32> summed_bias(size_t part) {
+        const Part& own = parts_[part];
+        if (!block_.share || !own.biases[0]) return std::nullopt;
+        Var<F32> bias("bias", 0.0F);
+        k_.when(k_part_ == 0, [&] { bias = own.biases[0][block_.expert].load(min(first_row(part), own.rows() - 1)); });
+        return bias.get();
+    }
+
     /// The parts of K meet for `count` items, each a token and a set. A team of lanes finishes each item.
     void finish(size_t part, const GemvSums& sums, Words partial, int first, int count,
-                const std::vector<Var<F32>>& terms, F32 early_factor) {
+                const std::vector<Var<F32>>& terms, F32 early_factor, const std::optional<F32>& summed_bias) {
         const Part& own = parts_[part];
         if (first > 0) k_.barrier();
         for (int i = 0; i < count * streams_; ++i) {
-            const F32 sum = sums[first * streams_ + i];
+            const F32 plain = sums[first * streams_ + i];
+            const F32 sum = summed_bias ? fma(plain, factor(0), *summed_bias) : plain;
             partial.store(k_.thread() + i * k_.threads(), block_.share ? sum * *block_.share : sum);
         }
         k_.barrier();
@@ -241,10 +252,11 @@ private:
                 const U32 at = item * (streams_ * k_.threads()) + k_.thread() % schedule_.lanes;
                 std::vector<F32> results;
                 for (int stream = 0; stream < streams_; ++stream) {
-                    const F32 value =
-                        total(partial, at + stream * k_.threads(), schedule_.lanes, schedule_.split_k) * scale;
+                    const F32 sum = total(partial, at + stream * k_.threads(), schedule_.lanes, schedule_.split_k);
                     const View& bias = own.biases[stream];
-                    results.push_back(bias ? value + bias[block_.expert].load(row) : value);
+                    results.push_back(summed_bias ? sum
+                                      : bias      ? sum * scale + bias[block_.expert].load(row)
+                                                  : sum * scale);
                 }
                 const U32 output_row = block_.output_row(token);
                 const std::vector<F32> loaded = terms.empty() ? own.sink.fused.fetch(output_row, row)
