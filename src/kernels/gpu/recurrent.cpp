@@ -107,7 +107,8 @@ public:
           first_line_(first_line),
           lane_(k.let("lane", k.thread() % shape.lanes)),
           team_(k.let("team", k.thread() / shape.lanes)),
-          line_(k.let("line", min(first_line + team_, op.head - 1))) {}
+          line_(k.let("line", min(first_line + team_, op.head - 1))),
+          skip_(op.delta ? std::nullopt : std::optional(op.constants[2].load(head))) {}
 
     void run(const SpanFields& run) {
         state_ = k_.vars<F32>("state", 4 * shape_.vec4s, 0.0F);
@@ -122,7 +123,7 @@ public:
         });
         if (shape_.chunk == 0) {
             k_.long_loop("row", run.first, run.first + run.rows, 1, [&](U32 row) {
-                advance(row, inputs(row), value(row, line_));
+                store_outputs(row, {advance(inputs(row), value(row, line_))});
                 store_after(run, row);
             });
         } else {
@@ -130,8 +131,17 @@ public:
             k_.long_loop("chunk", run.first, run.first + run.rows, shape_.chunk, [&](U32 chunk) {
                 const U32 count = min(run.first + run.rows - chunk, shape_.chunk);
                 stage(staged, chunk, count);
-                k_.loop("i", 0, count, 1, [&](U32 i) {
-                    advance_from(staged, chunk + i, i);
+                // With no branch between them, a row's loads overlap with the one before.
+                const U32 first_stored = run.first + run.rows - min(run.drafts + 1, run.rows);
+                const U32 unstored = min(max(first_stored, chunk) - chunk, count) / together * together;
+                k_.long_loop("i", 0, unstored, together, [&](U32 first) {
+                    std::vector<F32> outputs;
+                    outputs.reserve(together);
+                    for (int i = 0; i < together; ++i) outputs.push_back(advance_from(staged, first + i));
+                    store_outputs(chunk + first, outputs);
+                });
+                k_.long_loop("i", unstored, count, 1, [&](U32 i) {
+                    store_outputs(chunk + i, {advance_from(staged, i)});
                     store_after(run, chunk + i);
                 });
                 k_.barrier();
@@ -143,6 +153,7 @@ public:
 
 private:
     static constexpr int scalars = 4;
+    static constexpr int together = 4;
 
     struct Inputs {
         std::vector<F32> key;
@@ -178,9 +189,9 @@ private:
 
     /// This lane's share.
     F32 partial_dot(std::span<const F32> a, std::span<const F32> b) const {
-        auto sums = k_.vars<F32>("dot", 2, 0.0F);
-        for (size_t i = 0; i < a.size(); ++i) sums[i % 2] = fma(a[i], b[i], sums[i % 2]);
-        return sums[0].get() + sums[1];
+        auto sums = k_.vars<F32>("dot", 4, 0.0F);
+        for (size_t i = 0; i < a.size(); ++i) sums[i % 4] = fma(a[i], b[i], sums[i % 4]);
+        return (sums[0].get() + sums[1]) + (sums[2].get() + sums[3]);
     }
 
     F32 dot(std::span<const F32> a, std::span<const F32> b) const {
@@ -233,28 +244,31 @@ private:
         k_.barrier();
     }
 
-    void advance_from(Words staged, U32 row, U32 index) {
+    F32 advance_from(Words staged, U32 index) {
         const Row own(staged, index * staged_words(), index * (staged_words() / 4), staged_words(), true);
         const Four factors = own.load4(shape_.width() / 2, 0);
-        advance(row,
-                {slice_of(own.part(0, shape_.width())), slice_of(own.part(1, shape_.width())), factors[0], factors[1],
-                 factors[2]},
-                own.load(team_ + (2 * shape_.width() + scalars)));
+        return advance({slice_of(own.part(0, shape_.width())), slice_of(own.part(1, shape_.width())), factors[0],
+                        factors[1], factors[2]},
+                       own.load(team_ + (2 * shape_.width() + scalars)));
     }
 
     std::vector<F32> state() const { return {state_.begin(), state_.end()}; }
 
     /// Both dot products are with the old state, so that a row waits for its team only once.
-    void advance(U32 row, const Inputs& in, F32 value) {
+    F32 advance(const Inputs& in, F32 value) {
         std::vector<F32> dots{partial_dot(state(), in.query)};
         if (op_.delta) dots.push_back(partial_dot(state(), in.key));
         dots = k_.reduce(dots, shape_.lanes, Kernel::add);
-        const F32 news = in.gain * (op_.delta ? value - in.fade * dots.back() : value);
+        const F32 news = in.gain * (op_.delta ? fma(-in.fade, dots.back(), value) : value);
         for (size_t i = 0; i < state_.size(); ++i) state_[i] = fma(news, in.key[i], state_[i] * in.fade);
         const F32 result = fma(news, in.overlap, in.fade * dots.front());
+        return skip_ ? fma(*skip_, value, result) : result;
+    }
+
+    void store_outputs(U32 first_row, const std::vector<F32>& outputs) {
         k_.when(lane_ == 0 && first_line_ + team_ < op_.head, [&] {
-            op_.output[row].store(head_ * op_.head + line_,
-                                  op_.delta ? result : fma(op_.constants[2].load(head_), value, result));
+            for (size_t i = 0; i < outputs.size(); ++i)
+                op_.output[first_row + i].store(head_ * op_.head + line_, outputs[i]);
         });
     }
 
@@ -266,6 +280,7 @@ private:
     U32 lane_;
     U32 team_;
     U32 line_;
+    std::optional<F32> skip_;  ///< the share of its input that Mamba-2 adds to the output
     std::vector<Var<F32>> state_;
 };
 
