@@ -11,6 +11,7 @@ a cold first round can be three times slower. Figures are tokens a second.
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -27,6 +28,7 @@ from agree import call, split_arguments
 MAKE_TWIN = Path(__file__).resolve().with_name("make_twin.py")
 TOKENS = 128
 Pairs = dict[str, tuple[float, float]]
+Loads = Callable[[int], dict[str, float]]  # times a server on a port
 
 
 def name_of(row: dict[str, Any]) -> str:
@@ -83,6 +85,16 @@ class Race:
                     series[test].append(rate)
         return {test: (max(ours[test]), max(theirs[test])) for test in theirs}
 
+    def through_plugin(self, model: Path, work: Sequence[object]) -> Pairs:
+        """Millrace's side is the llama-bench of $MILLRACE_LLAMA_CPP, with the plug-in that was built for it."""
+        if "MILLRACE_LLAMA_CPP" not in os.environ:
+            sys.exit("MILLRACE_LLAMA_CPP is not set")
+        plugin = Path(self.engine[-1]).resolve().parent.parent / "lib/libggml-millrace.so"
+        host = ["env", f"GGML_BACKEND_PATH={plugin}", Path(os.environ["MILLRACE_LLAMA_CPP"], "build/bin/llama-bench")]
+        theirs = rates(*self.theirs("llama-bench", model), *work, "-o", "json")
+        ours = rates(*host, "-m", model, "-fa", 1, "-ngl", 999, "-dev", "Millrace0", *work, "-o", "json")
+        return {test: (ours[test], theirs[test]) for test in theirs}
+
     def batched(self, model: Path, sequences: Sequence[int]) -> Pairs:
         """The peer runs each count twice, and counts at its better."""
         counts = ",".join(map(str, sequences))
@@ -95,10 +107,9 @@ class Race:
             for count, (test, rate) in zip(sequences, ours.items(), strict=True)
         }
 
-    def served(self, model: Path, loads: Callable[[int], dict[str, float]], *peer_flags: object) -> Pairs:
-        """`loads` times a server on a port."""
+    def served(self, model: Path, loads: Loads, *peer_flags: object, peer_loads: Loads | None = None) -> Pairs:
         with servers.started([*self.theirs("llama-server", model), "--no-webui", *peer_flags]) as port:
-            theirs = loads(port)
+            theirs = (peer_loads or loads)(port)
         with servers.started(self.ours("serve", model)) as port:
             return {test: (rate, theirs[test]) for test, rate in loads(port).items()}
 

@@ -44,9 +44,9 @@ def batched(*sequences: int) -> Work:
     return lambda race, model: race.batched(model, sequences)
 
 
-def replies(port: int) -> dict[str, float]:
+def replies(port: int, **always: object) -> dict[str, float]:
     def rate(clients: int, **fields: object) -> float:
-        return serve_load.rate(partial(serve_load.stream, port, tokens=TOKENS, fields=fields), clients, 2)
+        return serve_load.rate(partial(serve_load.stream, port, tokens=TOKENS, fields=fields | always), clients, 2)
 
     text = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
     return {
@@ -55,6 +55,12 @@ def replies(port: int) -> dict[str, float]:
         "1 client, repeat penalty": rate(1, ignore_eos=True, repeat_penalty=1.1),
         "1 client, JSON schema": rate(1, json_schema=text),
     }
+
+
+def served_replies(race: Race, model: Path) -> Pairs:
+    """The peer fails a reply that is not UTF-8, so it is kept from a twin's tokens for bytes beyond ASCII."""
+    in_ascii = partial(replies, logit_bias=[[byte, False] for byte in range(128, 256)])
+    return race.served(model, replies, "-np", 16, "-c", 8192, peer_loads=in_ascii)
 
 
 def embeddings(port: int) -> dict[str, float]:
@@ -115,7 +121,8 @@ CASES = (
         "opencl": Case("llama-8b", remark="OpenCL", changes={"device": "opencl0"}),
         "kompute": Case("llama-8b", remark="Kompute", changes={"device": "kompute0"}),
         "webgpu": Case("llama-8b", remark="WebGPU", changes={"device": "webgpu0", "peer_matrices": False}),
-        "server": Case("llama-8b", lambda race, model: race.served(model, replies, "-np", 16, "-c", 8192), "server"),
+        "server": Case("llama-8b", served_replies, "server"),
+        "plug-in": Case("llama-8b", lambda race, model: race.through_plugin(model, ["-p", 512, "-r", 4]), "plug-in"),
         "pictures": Case("qwen35-9b", pictures, "server"),
         "embeddings": Case(
             "qwen3-0.6b",
