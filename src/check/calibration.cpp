@@ -89,23 +89,23 @@ private:
     std::shared_ptr<Pipeline> pipeline_;
 };
 
-/// Has a device go without some capabilities while it lives.
-class GoingWithout {
+/// Gives a device other capabilities while it lives.
+class Pretence {
 public:
-    GoingWithout(Device& device, const Disabled& disabled) : device_(device), all_(device.info().capabilities) {
-        device.refine(without(all_, disabled));
+    Pretence(Device& device, const Capabilities& pretended) : device_(device), real_(device.info().capabilities) {
+        device.refine(pretended);
     }
-    GoingWithout(const GoingWithout&) = delete;
-    GoingWithout& operator=(const GoingWithout&) = delete;
-    ~GoingWithout() { device_.refine(all_); }
+    Pretence(const Pretence&) = delete;
+    Pretence& operator=(const Pretence&) = delete;
+    ~Pretence() { device_.refine(real_); }
 
 private:
     Device& device_;
-    Capabilities all_;
+    Capabilities real_;
 };
 
-double matmul_seconds(Device& device, int rows, const Disabled& disabled) {
-    const GoingWithout scope(device, disabled);
+double matmul_seconds(Device& device, int rows, const Capabilities& capabilities) {
+    const Pretence scope(device, capabilities);
     const double flops = device.info().capabilities.flops;
     const int size = flops > 1e12 ? 4096 : flops > 1e11 ? 1024 : 256;
     Fixture fixture(device);
@@ -125,18 +125,21 @@ double matmul_seconds(Device& device, int rows, const Disabled& disabled) {
 }  // namespace
 
 std::string Calibration::to_text() const {
-    return cat(static_cast<int64_t>(flops), ' ', compute_units, ' ', int{matrix_is_slower}, ' ', int{dot_is_slower});
+    return cat(static_cast<int64_t>(flops), ' ', compute_units, ' ', int{matrix_is_slower}, ' ', int{dot_is_slower},
+               ' ', int{half_sums_are_faster});
 }
 
 std::optional<Calibration> Calibration::from_text(const std::string& text) {
     Calibration read;
     std::istringstream words(text);
-    words >> read.flops >> read.compute_units >> read.matrix_is_slower >> read.dot_is_slower;
+    words >> read.flops >> read.compute_units >> read.matrix_is_slower >> read.dot_is_slower >>
+        read.half_sums_are_faster;
     return words && read.flops > 0 && read.compute_units > 0 ? std::optional(read) : std::nullopt;
 }
 
 Capabilities Calibration::applied_to(Capabilities capabilities) const {
     capabilities.flops = flops;
+    capabilities.half_sums_are_faster = half_sums_are_faster;
     if (capabilities.compute_units == 0) capabilities.compute_units = compute_units;
     return without(capabilities, {.matrix = matrix_is_slower, .dot = dot_is_slower});
 }
@@ -152,19 +155,21 @@ std::optional<Calibration> calibrate(Device& gpu) {
     if (load.is_contended()) return std::nullopt;
     found.compute_units = std::max(1, static_cast<int>(std::lround(found.flops / of_one)));
 
-    const Capabilities has = gpu.info().capabilities;
-    const GoingWithout restores(gpu, {});
-    gpu.refine(found.applied_to(has));
+    const Capabilities has = found.applied_to(gpu.info().capabilities);
     constexpr int prefill_rows = 256;
     constexpr int batch_rows = 4;
-    const auto is_slower = [&](int rows, const Disabled& with, const Disabled& plain) {
+    const auto is_slower = [&](int rows, const Capabilities& one, const Capabilities& other) {
         const auto seems_so = [&] {
-            return matmul_seconds(gpu, rows, with) > clearly_slower * matmul_seconds(gpu, rows, plain);
+            return matmul_seconds(gpu, rows, one) > clearly_slower * matmul_seconds(gpu, rows, other);
         };
         return std::ranges::all_of(std::array{1, 2}, [&](int /*trial*/) { return seems_so(); });
     };
-    found.matrix_is_slower = has.matrix && is_slower(prefill_rows, {}, {.matrix = true});
-    found.dot_is_slower = has.dot && is_slower(batch_rows, {.matrix = true}, {.matrix = true, .dot = true});
+    const Capabilities plain = without(has, {.matrix = true});
+    Capabilities in_halves = has;
+    in_halves.half_sums_are_faster = true;
+    found.matrix_is_slower = has.matrix && is_slower(prefill_rows, has, plain);
+    found.dot_is_slower = has.dot && is_slower(batch_rows, plain, without(plain, {.dot = true}));
+    found.half_sums_are_faster = has.half_sums && is_slower(prefill_rows, has, in_halves);
     return load.is_contended() ? std::nullopt : std::optional(found);
 }
 

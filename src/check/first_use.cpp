@@ -62,19 +62,20 @@ std::string first_failure(Device& device) {
     return lost.empty() ? lost : cat("a NaN is lost in ", lost, ", so an overflow would go unnoticed");
 }
 
-/// A fast path that is slower than the plain one is given up, provided that the plain one is right.
+/// The path that was measured to be faster is taken, provided that it is right.
 std::optional<Calibration> checked_calibration(Device& device) {
     std::optional<Calibration> found = calibrate(device);
-    if (!found || (!found->matrix_is_slower && !found->dot_is_slower)) return found;
+    if (!found || (!found->matrix_is_slower && !found->dot_is_slower && !found->half_sums_are_faster)) return found;
     const Capabilities all = device.info().capabilities;
     device.refine(found->applied_to(all));
-    if (!first_failure(device).empty()) found->matrix_is_slower = found->dot_is_slower = false;
+    if (!first_failure(device).empty())
+        found->matrix_is_slower = found->dot_is_slower = found->half_sums_are_faster = false;
     device.refine(all);
     return found;
 }
 
 void apply_calibration(Device& device, const std::string& folder) try {
-    const StoredFinding stored(folder, heading_of("millrace calibration 1", device.info()));
+    const StoredFinding stored(folder, heading_of("millrace calibration 2", device.info()));
     std::optional<Calibration> found = stored.read().and_then(Calibration::from_text);
     if (!found) {
         found = checked_calibration(device);

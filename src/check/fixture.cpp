@@ -95,8 +95,13 @@ Tensor Fixture::weight(Type type, int rows, int columns, int matrices, float gai
     for (size_t at = period; at < bytes.size(); at += period) {
         std::memcpy(&bytes[at], bytes.data(), std::min(period, bytes.size() - at));
     }
+    return weight(type, rows, columns, bytes, matrices);
+}
+
+Tensor Fixture::weight(Type type, int rows, int columns, std::span<const std::byte> bytes, int matrices) {
     compiler::Weights& weights = weights_.try_emplace(device_, *device_).first->second;
-    return graph.use(weights.add_packed({cat("weight ", sources_.size()), type, all_rows, columns, matrices, bytes}));
+    return graph.use(
+        weights.add_packed({cat("weight ", sources_.size()), type, rows * matrices, columns, matrices, bytes}));
 }
 
 Tensor Fixture::keep(const graph::Operator& op, const std::vector<Tensor>& inputs) {

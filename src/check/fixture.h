@@ -38,6 +38,8 @@ public:
     Tensor output(int rows, int columns, Type type = Type::F32);
     /// Packed, and scaled so that a matmul is about as large as its input. `rows` are those of each matrix.
     Tensor weight(Type type, int rows, int columns, int matrices = 1, float gain = 1);
+    /// The bytes must outlive the fixture.
+    Tensor weight(Type type, int rows, int columns, std::span<const std::byte> bytes, int matrices = 1);
 
     /// Adds an operator whose results are new outputs, and returns the first.
     Tensor keep(const graph::Operator& op, const std::vector<Tensor>& inputs);

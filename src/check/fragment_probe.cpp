@@ -22,10 +22,10 @@ struct Lane {
 };
 using Lanes = std::array<Lane, lanes>;
 
-/// Small whole numbers, whose products are exact.
+/// Small whole numbers, whose sums of products are exact even in halves.
 Lanes random_lanes() {
     std::minstd_rand random(1);
-    const auto number = [&] { return static_cast<float>(random() % 31) - 15; };
+    const auto number = [&] { return static_cast<float>(random() % 21) - 10; };
     Lanes all{};
     for (Lane& lane : all) {
         for (int i = 0; i < 8; ++i) {
@@ -38,22 +38,35 @@ Lanes random_lanes() {
     return all;
 }
 
-void multiply(Device& device, Lanes& all) {
+/// The instruction has its four sums as the halves of two words.
+lang::UVec4 multiply_in_halves(lang::UVec4 a, lang::UVec4 b, lang::UVec4 sums) {
+    const auto pair = [&](int i) { return pack_halves(as_float(sums[i]), as_float(sums[i + 1])); };
+    const auto halves = lang::apply<lang::UVec4>(lang::Op::FragmentMultiplyAddHalves, a, b[0], b[1],
+                                                 lang::make_vec4(pair(0), pair(2), 0, 0));
+    return lang::make_vec4(bits_of(low_half(halves[0])), bits_of(high_half(halves[0])), bits_of(low_half(halves[1])),
+                           bits_of(high_half(halves[1])));
+}
+
+Lanes multiplied(Device& device, bool in_halves) {
+    Lanes all = random_lanes();
     const lang::Signature signature{.name = "fragment_probe", .threads = lanes, .binding_of = {0}, .writable = {true}};
     const Source source =
-        lang::print(device.info().dialect, device.info().capabilities, signature, [](lang::Kernel& k) {
+        lang::print(device.info().dialect, device.info().capabilities, signature, [&](lang::Kernel& k) {
             const lang::Words words = k.operand(0, "lanes");
             const lang::U32 first = k.thread() * 4;
             const lang::UVec4 a = words.load_vec4(first);
             const lang::UVec4 b = words.load_vec4(first + 1);
-            words.store_vec4(first + 3, lang::apply<lang::UVec4>(lang::Op::FragmentMultiplyAdd, a, b[0], b[1],
-                                                                 words.load_vec4(first + 2)));
+            const lang::UVec4 sums = words.load_vec4(first + 2);
+            words.store_vec4(first + 3,
+                             in_halves ? multiply_in_halves(a, b, sums)
+                                       : lang::apply<lang::UVec4>(lang::Op::FragmentMultiplyAdd, a, b[0], b[1], sums));
         });
     const Range range{device.allocate(sizeof(all)), 0, sizeof(all)};
     device.write(range, all.data());
     device.submit(device.record({{.pipeline = device.compile(source), .bindings = {range}, .arguments = {0}}}, false));
     device.read(range, all.data());
     device.synchronize();
+    return all;
 }
 
 bool explains(const FragmentLayout& layout, const Lanes& all) {
@@ -110,12 +123,13 @@ int operand_length(Device& device) {
 
 void probe_fragments(Device& device) {
     Capabilities capabilities = device.info().capabilities;
-    if (capabilities.subgroup == lanes &&
-        std::ranges::contains(capabilities.matrix_units, MatrixUnit{fragment_shape})) {
-        Lanes all = random_lanes();
-        multiply(device, all);
-        capabilities.fragments = find_layout(all);
-    }
+    const auto offers = [&](MatrixUnit::Types types) {
+        return std::ranges::contains(capabilities.matrix_units, MatrixUnit{fragment_shape, types});
+    };
+    if (capabilities.subgroup == lanes && offers(MatrixUnit::Types::F16IntoF32))
+        capabilities.fragments = find_layout(multiplied(device, false));
+    capabilities.half_sums = capabilities.fragments && offers(MatrixUnit::Types::F16IntoF16) &&
+                             explains(*capabilities.fragments, multiplied(device, true));
     if (const auto shape = capabilities.matrix; shape && shape->k % 8 == 0 && !capabilities.fragments)
         capabilities.operand_copies =
             std::max(1, operand_length(device) * capabilities.subgroup / (shape->m * shape->k));

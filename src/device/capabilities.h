@@ -68,6 +68,10 @@ struct Capabilities {
     std::optional<MatrixShape> matrix;
     /// Found by a probe, not by the driver.
     std::optional<FragmentLayout> fragments;
+    /// Fragments can be summed in halves too, in the same layout.
+    bool half_sums = false;
+    /// That was measured to be faster, as on GeForce cards, whose tensor cores sum floats at half the rate.
+    bool half_sums_are_faster = false;
     /// How many lanes hold each element of `matrix`'s first operand: 2 on RDNA3. Found by a probe too.
     int operand_copies = 1;
 };

@@ -59,6 +59,7 @@ Capabilities without(Capabilities capabilities, const Disabled& disabled) {
         capabilities.matrix_units.clear();
         capabilities.matrix.reset();
         capabilities.fragments.reset();
+        capabilities.half_sums = capabilities.half_sums_are_faster = false;
     }
     return capabilities;
 }

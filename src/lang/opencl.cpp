@@ -80,6 +80,14 @@ constexpr const char* ptx_fragments = R"(uint4 multiply_fragments(uint4 a, uint 
                      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
     return as_uint4((float4)(x, y, z, w));
 }
+uint4 multiply_fragments_in_halves(uint4 a, uint b0, uint b1, uint4 sums) {
+    uint x = sums.x, y = sums.y;
+    __asm__ volatile("mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 "
+                     "{%0, %1}, {%2, %3, %4, %5}, {%6, %7}, {%0, %1};"
+                     : "+r"(x), "+r"(y)
+                     : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+    return (uint4)(x, y, 0, 0);
+}
 bool any_lane(uint holds) {
     __asm__ volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; vote.sync.any.pred p, p, 0xffffffff; "
                      "selp.u32 %0, 1, 0, p; }" : "+r"(holds));

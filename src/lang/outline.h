@@ -36,7 +36,9 @@ struct Outline {
     std::set<Op> ops;
     std::set<Kind> kinds;
 
-    bool uses_fragments() const { return ops.contains(Op::FragmentMultiplyAdd); }
+    bool uses_fragments() const {
+        return ops.contains(Op::FragmentMultiplyAdd) || ops.contains(Op::FragmentMultiplyAddHalves);
+    }
     bool uses_matrices() const {
         return uses_fragments() || kinds.contains(Kind::MatrixA) || kinds.contains(Kind::MatrixSum);
     }

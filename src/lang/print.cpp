@@ -46,6 +46,7 @@ const char* shared_pattern(Op op) {
         case Op::Exp: return "exp($0)";
         case Op::Exp2: return "exp2($0)";
         case Op::FragmentMultiplyAdd: return "multiply_fragments($0, $1, $2, $3)";
+        case Op::FragmentMultiplyAddHalves: return "multiply_fragments_in_halves($0, $1, $2, $3)";
         case Op::Log: return "log($0)";
         case Op::Sqrt: return "sqrt($0)";
         case Op::Rsqrt: return "rsqrt($0)";

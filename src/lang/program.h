@@ -20,7 +20,7 @@ enum class Op : uint8_t {
     Less, LessEqual, Equal, NotEqual, Both, Either, Opposite, Select,
     Min, Max, Abs, Fma, Exp, Exp2, Log, Sqrt, Rsqrt, Sin, Cos,
     Convert, FloatBits, BitsFloat, Reinterpret, LowHalf, HighHalf, PackHalves, Half2Bits, BitsHalf2,
-    Dot4, MakeVec4, Component, MatrixLength, MatrixMultiplyAdd, FragmentMultiplyAdd,
+    Dot4, MakeVec4, Component, MatrixLength, MatrixMultiplyAdd, FragmentMultiplyAdd, FragmentMultiplyAddHalves,
     // Values that depend on when they are taken.
     Read, Load, LoadVec4, LoadMatrixRows, LoadMatrixColumns, ShuffleXor, AnyLane, CounterRead,
     // Statements. The first two also give a value.

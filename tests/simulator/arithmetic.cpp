@@ -23,13 +23,6 @@ T from_bits(uint32_t bits) {
 uint32_t to_bits(float value) { return flushed(std::bit_cast<uint32_t>(value)); }
 uint32_t to_bits(std::integral auto value) { return static_cast<uint32_t>(value); }
 
-uint32_t half_bits(float value, const Liberties& liberties) {
-    const uint16_t nearest = to_f16(value);
-    const uint32_t bits =
-        nearest - (liberties.truncates_halves && std::abs(from_f16(nearest)) > std::abs(value) ? 1 : 0);
-    return liberties.flushes_halves && (bits & 0x7C00) == 0 ? bits & 0x8000 : bits;
-}
-
 int32_t dot4(uint32_t a, uint32_t b, uint32_t sum) {
     for (int shift = 0; shift < 32; shift += 8)
         sum += static_cast<int8_t>(a >> shift) * static_cast<int8_t>(b >> shift);
@@ -135,6 +128,13 @@ void compute_halves(Op op, const Liberties& liberties, const Lanes& lanes) {
 }
 
 }  // namespace
+
+uint32_t half_bits(float value, const Liberties& liberties) {
+    const uint16_t nearest = to_f16(value);
+    const uint32_t bits =
+        nearest - (liberties.truncates_halves && std::abs(from_f16(nearest)) > std::abs(value) ? 1 : 0);
+    return liberties.flushes_halves && (bits & 0x7C00) == 0 ? bits & 0x8000 : bits;
+}
 
 float half_value(uint32_t bits, const Liberties& liberties) {
     return liberties.flushes_halves && (bits & 0x7C00) == 0 ? 0 : from_f16(static_cast<uint16_t>(bits));

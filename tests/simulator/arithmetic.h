@@ -19,6 +19,7 @@ struct Liberties {
 };
 
 float half_value(uint32_t bits, const Liberties& liberties);
+uint32_t half_bits(float value, const Liberties& liberties);
 
 /// An elementwise instruction over whole registers. `input` is the kind of its first operand.
 void compute(const lang::Instruction& instruction, lang::Kind input, const Liberties& liberties,

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "base/cat.h"
+#include "base/half.h"
 #include "base/os.h"
 #include "card.h"
 #include "check/cases.h"
@@ -26,13 +27,14 @@ struct Kind {
     std::optional<FragmentLayout> fragments;  ///< how its driver keeps them
 
     Capabilities capabilities() const {
+        const std::vector<MatrixUnit> units{{fragment_shape}, {fragment_shape, MatrixUnit::Types::F16IntoF16}};
         return {.max_threads = threads,
                 .shared_bytes = shared_bytes,
                 .compute_units = compute_units,
                 .subgroup = subgroup,
                 .f16 = true,
                 .dot = true,
-                .matrix_units = fragments ? std::vector<MatrixUnit>{{fragment_shape}} : std::vector<MatrixUnit>{},
+                .matrix_units = fragments ? units : std::vector<MatrixUnit>{},
                 .matrix = matrix};
     }
 
@@ -70,6 +72,7 @@ INSTANTIATE_TEST_SUITE_P(, Cards, testing::ValuesIn(kinds()), [](const auto& inf
 TEST_P(Cards, OperatorsMatchTheReference) {
     const auto card = GetParam().open(GetParam().capabilities(), {.truncates_halves = true});
     EXPECT_EQ(card->info().capabilities.fragments, GetParam().fragments);
+    EXPECT_EQ(card->info().capabilities.half_sums, GetParam().fragments.has_value());
     EXPECT_EQ(check::check_operators(*card, {.all_schedules = true}, expect_pass), 0);
 }
 
@@ -115,6 +118,29 @@ TEST(Fragments, DeterministicMatmulsGiveARowTheSameBitsAmongAnyNumberOfRows) {
         };
         const std::vector<std::byte> alone = first_row(1);
         for (const int rows : {12, 30, 50, 130}) EXPECT_TRUE(first_row(rows) == alone) << rows << " rows";
+    }
+}
+
+TEST(Fragments, SumsInHalvesAreTakenOnlyWhereFasterAndCannotOverflow) {
+    constexpr int rows = 128, outputs = 256, inputs = 512;
+    const std::vector<uint16_t> weights(outputs * inputs, to_f16(65504));
+    const Kind kind{"", 1024, 48 * kibibyte, 2, 32, std::nullopt, FragmentLayout{}};
+    for (const bool is_faster : {false, true}) {
+        Capabilities capabilities = kind.capabilities();
+        capabilities.half_sums_are_faster = is_faster;
+        const auto card = kind.open(capabilities);
+        check::Fixture f(*card);
+        std::vector<float> x(rows * inputs, 70000);
+        x[inputs] = 1e12F;
+        f.keep(graph::Matmul{}, {f.weight(Type::F16, outputs, inputs, std::as_bytes(std::span(weights))),
+                                 f.resident(Type::F32, rows, inputs, x)});
+        f.load();
+        const gpu::ChooseSchedule note = [&](const gpu::Problem& /*problem*/, std::span<const std::string> names) {
+            EXPECT_EQ(names[0].starts_with("half-sums"), is_faster) << names[0];
+            return 0;
+        };
+        compiler::Executor({.schedules = [&](const DeviceInfo&) { return gpu::ChooseSchedule(note); }}).run(f.graph);
+        expect_pass(check::judge(f, check::tolerance::matmul));
     }
 }
 

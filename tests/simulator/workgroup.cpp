@@ -139,6 +139,7 @@ private:
                 for (const uint32_t subgroup : whole_subgroups(active)) multiply_matrices(number, subgroup);
                 return;
             case Op::FragmentMultiplyAdd:
+            case Op::FragmentMultiplyAddHalves:
                 for (const uint32_t subgroup : whole_subgroups(active)) multiply_fragments(number, subgroup * lanes_);
                 return;
             case Op::ShuffleXor: return shuffle(number, active);
@@ -341,14 +342,21 @@ private:
         }
         const uint32_t* before = operand(number, 3).data();
         uint32_t* after = values(number).data();
+        const bool in_halves = instruction(number).op == Op::FragmentMultiplyAddHalves;
         for (int lane = 0; lane < 32; ++lane) {
+            const auto at = [&](int word) { return word * threads_ + first_lane + lane; };
+            std::array<uint32_t, 4> words{};
             for (int element = 0; element < 4; ++element) {
                 const auto& row = rows[(liberties.reverses_rows ? 7 - lane / 4 : lane / 4) + element / 2 * 8];
-                const size_t at = liberties.fragments.sums[element] * threads_ + first_lane + lane;
-                after[at] = std::bit_cast<uint32_t>(std::inner_product(row.begin(), row.end(),
-                                                                       columns[lane % 4 * 2 + element % 2].begin(),
-                                                                       std::bit_cast<float>(before[at])));
+                const int place = liberties.fragments.sums[element];
+                const float first = in_halves ? half_value(before[at(place / 2)] >> place % 2 * 16, liberties)
+                                              : std::bit_cast<float>(before[at(place)]);
+                const float sum =
+                    std::inner_product(row.begin(), row.end(), columns[lane % 4 * 2 + element % 2].begin(), first);
+                words[in_halves ? place / 2 : place] |=
+                    in_halves ? half_bits(sum, liberties) << place % 2 * 16 : std::bit_cast<uint32_t>(sum);
             }
+            for (int word = 0; word < 4; ++word) after[at(word)] = words[word];
         }
     }
 

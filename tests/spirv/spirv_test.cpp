@@ -74,8 +74,9 @@ TEST(SpirV, EveryKernelOfACardWithFragmentsIsValid) {
                     .dot = true,
                     .matrix_units = {{fragment_shape}, {{16, 16, 16}}},
                     .matrix = MatrixShape{16, 16, 16},
-                    .fragments = FragmentLayout{}});
-    check::check_operators(card, {}, [](const check::Outcome& /*outcome*/) {});
+                    .fragments = FragmentLayout{},
+                    .half_sums = true});
+    check::check_operators(card, {.all_schedules = true}, [](const check::Outcome& /*outcome*/) {});
     EXPECT_GT(card.with_matrices, 20);
 }
 

@@ -105,7 +105,7 @@ Capabilities capabilities_of(const Adapter& adapter, cl_uint ptx) {
     result.subgroup = ptx != 0 ? 32 : khronos_subgroup(adapter);
     result.dot = ptx != 0 ? ptx >= 61 : has_khronos_extension(adapter, "cl_khr_integer_dot_product");
     result.f16 = ptx >= 80;
-    if (ptx >= 80) result.matrix_units = {{fragment_shape}};
+    if (ptx >= 80) result.matrix_units = {{fragment_shape}, {fragment_shape, MatrixUnit::Types::F16IntoF16}};
     return result;
 }
 

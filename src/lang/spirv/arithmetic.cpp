@@ -122,20 +122,20 @@ Id Arithmetic::dot(Id a, Id b) {
 }
 
 /// Each lane's elements of the three matrices come from its words, and the sum's go back to them.
-Id Arithmetic::multiply_fragments(const Operands& operands) {
-    const auto words_of = [&](Id vector) {
-        Operands words(4);
-        for (uint32_t i = 0; i < 4; ++i) words[i] = on_words(spv::OpCompositeExtract, {vector, i});
+Id Arithmetic::multiply_fragments(const Operands& operands, bool in_halves) {
+    const auto words_of = [&](Id vector, uint32_t count) {
+        Operands words(count);
+        for (uint32_t i = 0; i < count; ++i) words[i] = on_words(spv::OpCompositeExtract, {vector, i});
         return words;
     };
-    const auto filled = [&](Kind kind, const Operands& words) {
-        Id matrix = builder_.constant(spv::OpConstantNull, type(kind), {});
+    const auto filled = [&](Id matrix_type, const Operands& words, bool of_halves) {
+        Id matrix = builder_.constant(spv::OpConstantNull, matrix_type, {});
         uint32_t index = 0;
         const auto insert = [&](Id element) {
-            matrix = builder_.value(spv::OpCompositeInsert, type(kind), {element, matrix, index++});
+            matrix = builder_.value(spv::OpCompositeInsert, matrix_type, {element, matrix, index++});
         };
         for (const Id bits : words) {
-            if (kind == Kind::MatrixSum) {
+            if (!of_halves) {
                 insert(builder_.value(spv::OpBitcast, type(Kind::F32), {bits}));
                 continue;
             }
@@ -144,13 +144,22 @@ Id Arithmetic::multiply_fragments(const Operands& operands) {
         }
         return matrix;
     };
-    const Id sum =
-        builder_.value(spv::OpCooperativeMatrixMulAddKHR, type(Kind::MatrixSum),
-                       {filled(Kind::MatrixA, words_of(operands[0])), filled(Kind::MatrixB, {operands[1], operands[2]}),
-                        filled(Kind::MatrixSum, words_of(operands[3]))});
-    Operands words(4);
-    for (uint32_t i = 0; i < 4; ++i)
-        words[i] = on_words(spv::OpBitcast, {builder_.value(spv::OpCompositeExtract, type(Kind::F32), {sum, i})});
+    const Id element = in_halves ? half() : type(Kind::F32);
+    const Id sum_type =
+        matrix(element, fragment_shape.m, fragment_shape.n, spv::CooperativeMatrixUseMatrixAccumulatorKHR);
+    const uint32_t count = in_halves ? 2 : 4;
+    const Id sum = builder_.value(spv::OpCooperativeMatrixMulAddKHR, sum_type,
+                                  {filled(type(Kind::MatrixA), words_of(operands[0], 4), true),
+                                   filled(type(Kind::MatrixB), {operands[1], operands[2]}, true),
+                                   filled(sum_type, words_of(operands[3], count), in_halves)});
+    const auto at = [&](uint32_t i) { return builder_.value(spv::OpCompositeExtract, element, {sum, i}); };
+    Operands words(4, word(0));
+    for (uint32_t i = 0; i < count; ++i) {
+        const Id bits = in_halves
+                            ? builder_.value(spv::OpCompositeConstruct, type(Kind::Half2), {at(2 * i), at(2 * i + 1)})
+                            : at(i);
+        words[i] = on_words(spv::OpBitcast, {bits});
+    }
     return builder_.value(spv::OpCompositeConstruct, type(Kind::UVec4), words);
 }
 
@@ -170,7 +179,8 @@ Id Arithmetic::apply(const Instruction& instruction, Kind first, const Operands&
         case Op::Dot4: return builder_.value(spv::OpIAdd, result, {dot(operands[0], operands[1]), operands[2]});
         case Op::Component: return on_words(spv::OpCompositeExtract, {operands[0], instruction.detail});
         case Op::MatrixLength: return on_words(spv::OpCooperativeMatrixLengthKHR, {type(first)});
-        case Op::FragmentMultiplyAdd: return multiply_fragments(operands);
+        case Op::FragmentMultiplyAdd: return multiply_fragments(operands, false);
+        case Op::FragmentMultiplyAddHalves: return multiply_fragments(operands, true);
         default: break;
     }
     if (const auto single = instruction_for(op, first)) return builder_.value(*single, result, operands);

@@ -22,7 +22,7 @@ private:
     Id half();
     Id matrix(Id element, int rows, int columns, spv::CooperativeMatrixUse use);
     Id dot(Id a, Id b);
-    Id multiply_fragments(const Operands& operands);
+    Id multiply_fragments(const Operands& operands, bool in_halves);
 
     Builder& builder_;
     const Outline& outline_;

@@ -11,6 +11,10 @@ F32 largest_magnitude(std::span<const F32> values) {
     return max(left, largest_magnitude(values.subspan(values.size() / 2)));
 }
 
+F32 total_magnitude(std::span<const F32> values) {
+    return values.size() == 1 ? abs(values[0]) : total_magnitude(values.subspan(1)) + abs(values[0]);
+}
+
 Bool is_finite(F32 x) { return (bits_of(x) & 0x7f800000U) != 0x7f800000U; }
 
 /// Rounds four values of at most 127 and packs them. Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
@@ -21,8 +25,8 @@ U32 pack_bytes(std::span<const F32> values, F32 scale) {
 
 }  // namespace
 
-ActivationLayout::ActivationLayout(ActivationFormat format, int groups, bool interleaved)
-    : format(format), groups(groups), interleaved(interleaved), scales(8 * groups) {
+ActivationLayout::ActivationLayout(ActivationFormat format, int groups, bool interleaved, HalfRange range)
+    : format(format), groups(groups), interleaved(interleaved), range(range), scales(8 * groups) {
     factor = groups * (format == ActivationFormat::Bytes ? 10 : format == ActivationFormat::Floats ? 32 : 16);
     words = round_up(factor + 1, format == ActivationFormat::Bytes ? 4 : 16);
 }
@@ -35,7 +39,8 @@ ActivationQuantizer::ActivationQuantizer(LaunchBuilder& builder, const MatmulInp
       columns_(x.input.columns),
       layout_(activations) {
     builder.fix(static_cast<int>(activations.format), activations.groups, activations.interleaved,
-                x.epsilon.has_value(), std::bit_cast<uint32_t>(x.epsilon.value_or(0)));
+                static_cast<int>(activations.range), x.epsilon.has_value(),
+                std::bit_cast<uint32_t>(x.epsilon.value_or(0)));
 }
 
 /// The columns that a thread takes in a turn. Shuffles find the rest of a group of bytes.
@@ -152,10 +157,11 @@ F32 ActivationQuantizer::quantize(Kernel& k, U32 row, const Early& early, Words 
 
 std::array<F32, 2> ActivationQuantizer::quantize_halves(Kernel& k, U32 row, const Early& early, Words into,
                                                         U32 start) const {
-    constexpr float top = 16384;
+    const bool is_full = layout_.range == HalfRange::Full;
+    const float top = is_full ? 16384 : 0.249F;
     Var<F32> largest("largest", 1e-30F);
     const F32 squares = each_span(k, row, early, [&](U32 /*index*/, int /*reach*/, const Values& v) {
-        largest = max(largest, largest_magnitude(v));
+        largest = max(largest, is_full ? largest_magnitude(v) : total_magnitude(v));
     });
     const F32 factor = k.let("factor", k.workgroup_max(largest) / top);
     const F32 inverse = 1.0F / factor;

@@ -13,10 +13,17 @@ enum class ActivationFormat {
     MixedHalves,  ///< the same, in the order of quantised weights (Decoder::half_order)
 };
 
+/// How rows are scaled into halves.
+enum class HalfRange {
+    Full,
+    /// The sizes of any four vec4s add up to less than 1, so that their products with halves add up to a half.
+    ForHalfSums,
+};
+
 /// Where the parts of a quantised row lie, in words. It is padded with zeros to whole groups. A norm's weight is
 /// applied to the values, but its scale, like that of halves, is a factor by which the finished sums are multiplied.
 struct ActivationLayout {
-    ActivationLayout(ActivationFormat format, int groups, bool interleaved = false);
+    ActivationLayout(ActivationFormat format, int groups, bool interleaved = false, HalfRange range = HalfRange::Full);
 
     auto operator<=>(const ActivationLayout&) const = default;
 
@@ -25,6 +32,7 @@ struct ActivationLayout {
     /// Of halves: each four groups are interleaved vec4 by vec4, so that four lanes with a group each read adjacent
     /// memory.
     bool interleaved;
+    HalfRange range;
     int scales;  ///< of Bytes
     int factor;
     int words;  ///< a multiple of 4

@@ -143,11 +143,29 @@ FragmentSchedule with_same_sums(const FragmentSchedule& staged, const Target& ta
     return split_among(staged, layout_of(piece), fewest_rows->split_k);
 }
 
+FragmentSchedule fastest_of(std::vector<FragmentSchedule> usual, const Target& target, const Work& work,
+                            const Piece& piece) {
+    if (work.kind != Work::Kind::Dense) return usual.front();
+    if (work.rows <= most_unstaged_tokens) {
+        if (const auto unstaged = unstaged_tiling(target, work, piece, usual.front().tokens, INT32_MAX))
+            return *unstaged;
+    }
+    const WeightLayout layout = layout_of(piece);
+    for (FragmentSchedule& schedule : usual) schedule = with_best_split(schedule, target, work, layout);
+    return std::ranges::min(
+        usual, {}, [&](const auto& schedule) { return estimated_microseconds(schedule, target, work, layout); });
+}
+
+/// Smaller tiles wait for memory, not for the tensor cores. Activations that are scaled for it are often subnormal.
+bool may_sum_halves(const FragmentSchedule& schedule, const Capabilities& capabilities) {
+    return capabilities.half_sums && !capabilities.flushes_halves && schedule.tokens > most_unstaged_tokens;
+}
+
 }  // namespace
 
 std::string name_of(const FragmentSchedule& schedule) {
-    return cat("fragments-m", schedule.tokens, "-n", 16 * schedule.fragments, 'x', schedule.subgroups_n, "-k",
-               schedule.split_k, 'x', schedule.workgroups_k, "-p", schedule.phases);
+    return cat(schedule.half_sums ? "half-sums-m" : "fragments-m", schedule.tokens, "-n", 16 * schedule.fragments, 'x',
+               schedule.subgroups_n, "-k", schedule.split_k, 'x', schedule.workgroups_k, "-p", schedule.phases);
 }
 
 std::vector<FragmentSchedule> fragment_schedules(const Target& target, const Work& work, const Piece& piece) {
@@ -167,23 +185,22 @@ std::vector<FragmentSchedule> fragment_schedules(const Target& target, const Wor
             if (unstaged && usual.tokens <= most_unstaged_tokens) all.push_back(*unstaged);
         }
     }
+    if (auto chosen = schedule_fragments(target, work, piece); chosen && may_sum_halves(*chosen, target.capabilities)) {
+        chosen->half_sums = !chosen->half_sums;
+        all.push_back(*chosen);
+    }
     return all;
 }
 
 std::optional<FragmentSchedule> schedule_fragments(const Target& target, const Work& work, const Piece& piece) {
     if (!target.capabilities.fragments || work.kind == Work::Kind::Chosen) return std::nullopt;
-    const WeightLayout layout = layout_of(piece);
-    std::vector<FragmentSchedule> all = usual_tilings(target, work, layout);
-    if (all.empty()) return std::nullopt;
-    if (target.policy.deterministic) return with_same_sums(all.front(), target, work, piece);
+    const std::vector<FragmentSchedule> usual = usual_tilings(target, work, layout_of(piece));
+    if (usual.empty()) return std::nullopt;
+    if (target.policy.deterministic) return with_same_sums(usual.front(), target, work, piece);
     if (work.rows <= most_gemv_rows) return std::nullopt;
-    if (work.kind != Work::Kind::Dense) return all.front();
-    if (work.rows <= most_unstaged_tokens) {
-        if (const auto unstaged = unstaged_tiling(target, work, piece, all.front().tokens, INT32_MAX)) return unstaged;
-    }
-    for (FragmentSchedule& schedule : all) schedule = with_best_split(schedule, target, work, layout);
-    return std::ranges::min(
-        all, {}, [&](const auto& schedule) { return estimated_microseconds(schedule, target, work, layout); });
+    FragmentSchedule best = fastest_of(usual, target, work, piece);
+    best.half_sums = target.capabilities.half_sums_are_faster && may_sum_halves(best, target.capabilities);
+    return best;
 }
 
 }  // namespace millrace::gpu

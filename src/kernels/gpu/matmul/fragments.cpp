@@ -172,12 +172,14 @@ private:
             std::vector<UVec4> x;
             for (int token = first; token < std::min(first + at_once, schedule_.tokens); token += 8)
                 x.push_back(activations(token));
-            for (int half = 0; half < 2; ++half) {
+            for (int half = 0; half < (schedule_.half_sums ? 1 : 2); ++half) {
                 for (int i = 0; i < std::ssize(x) * schedule_.fragments; ++i) {
                     const UVec4& words = x[i / schedule_.fragments];
+                    const auto weights = std::span(decoded).subspan(i % schedule_.fragments * 2);
                     Var<UVec4>& sum = sums_[first / 8 * schedule_.fragments + i];
-                    sum = k_.multiply_fragments(decoded[i % schedule_.fragments * 2 + half], words[2 * half],
-                                                words[2 * half + 1], sum);
+                    sum = schedule_.half_sums
+                              ? k_.multiply_fragments_in_halves({weights[0], weights[1]}, words, sum)
+                              : k_.multiply_fragments(weights[half], words[2 * half], words[2 * half + 1], sum);
                 }
             }
         }
@@ -266,7 +268,8 @@ void fragment_matmul(Target& target, const FragmentSchedule& schedule, const Wor
     LaunchBuilder builder(
         cat(work.kind == Work::Kind::Dense ? "" : "expert_", "fragments_", describe(piece), "_by_", schedule.tokens));
     const int parts = schedule.workgroups_k;
-    builder.fix(schedule.fragments, schedule.subgroups_n, schedule.split_k, schedule.phases, parts > 1, format.factor);
+    builder.fix(schedule.fragments, schedule.subgroups_n, schedule.split_k, schedule.phases, schedule.half_sums,
+                parts > 1, format.factor);
     Operands operands{weights_of(builder, piece), builder.read("activations", activations), builder.argument(parts)};
     const TileMap tile_map(builder, work, piece, schedule.tokens);
     const int width = round_up(piece.rows(), 4);

@@ -103,7 +103,8 @@ public:
             const ActivationFormat halves = quantized ? ActivationFormat::MixedHalves : ActivationFormat::Halves;
             const Schedule schedule = schedule_of(target_, work_, piece);
             if (const auto* tiling = std::get_if<FragmentSchedule>(&schedule)) {
-                const ActivationLayout format(halves, round_up(layout_of(halves).groups, 4 * tiling->split_k), true);
+                const ActivationLayout format(halves, round_up(layout_of(halves).groups, 4 * tiling->split_k), true,
+                                              tiling->half_sums ? HalfRange::ForHalfSums : HalfRange::Full);
                 fragment_matmul(target_, *tiling, in_tiles(tiling->tokens), piece, format, activations(format));
             } else if (const auto* slabs = std::get_if<GemmSchedule>(&schedule)) {
                 const Tensor rows = activations(layout_of(halves));
