@@ -1,4 +1,6 @@
 // The legal tilings of attention on fragments, and the choice among them.
+#include <ranges>
+
 #include "kernels/gpu/attention/schedules.h"
 
 namespace millrace::gpu {
@@ -26,14 +28,22 @@ int workgroups_of(const FragmentAttentionSchedule& schedule, const Attending& jo
     return divide_up(job.output.rows * schedule.lines_of_a_row(job.op), schedule.lines()) * job.op.kv_heads;
 }
 
-/// As many as make `waves` times the workgroups that the device holds at once.
+/// About as many as make `waves` times the workgroups that the device holds at once.
 int splits_for(const FragmentAttentionSchedule& schedule, const Target& target, const Attending& job, int waves) {
     const Footprint footprint = footprint_of(schedule, job.op);
     // Each quarter of a unit holds whole subgroups. Drivers take more registers than the estimate where there are some.
     const int subgroups = 4 * (registers_of_a_unit / 4 / (32 * std::min(footprint.registers + 52, 256)));
-    const int resident = std::max(1, 32 * subgroups / footprint.threads);
+    const int wave = std::max(1, 32 * subgroups / footprint.threads) * target.compute_units();
     const int most = std::clamp(depth_of(job) / (4 * schedule.kv_slots), 1, most_splits);
-    return std::clamp(waves * resident * target.compute_units() / workgroups_of(schedule, job), 1, most);
+    const int fewest = std::clamp(waves * wave / workgroups_of(schedule, job), 1, most);
+    // A few more may fill the last wave better. To start and to merge, a workgroup costs as much as
+    // so many KV slots, and a typical context is a third of its bound.
+    constexpr int overhead = 512;
+    const auto cost = [&](int splits) {
+        return divide_up<int64_t>(int64_t{splits} * workgroups_of(schedule, job), wave) *
+               (depth_of(job) / 3 / splits + overhead);
+    };
+    return std::ranges::min(std::views::iota(fewest, std::min(fewest + 4, most) + 1), {}, cost);
 }
 
 /// The best first, as far as they fit. Few lines leave subgroups free to take slices of the head.
@@ -42,12 +52,12 @@ std::vector<FragmentAttentionSchedule> tilings_for(int lines, int depth, const g
     const bool is_deep = depth >= 2048;
     if (lines <= 16 && is_deep) {
         const int least = divide_up(head, 128);
-        return {{1, 1, least, 16, true},
+        return {{1, 1, head > 128 ? 4 : 2, 32},
+                {1, 1, 4, 16},
+                {1, 1, least, 16, true},
                 {1, 1, least, 32, true},
                 {1, 1, 2 * least, 32, true},
                 {1, 1, 2 * least, 16, true},
-                {1, 1, head > 128 ? 4 : 2, 32},
-                {1, 1, 4, 16},
                 {1, 1, 1, 32}};
     }
     if (lines <= 32 && head <= 128 && is_deep)
@@ -60,6 +70,14 @@ std::vector<FragmentAttentionSchedule> tilings_for(int lines, int depth, const g
     if (head <= 128) return {{1, 4, 1, 32}, {1, 2, 2, 32}};
     if (head <= 256 && lines >= 512) return {{1, 8, 1, 32}, {1, 4, 1, 32}, {1, 4, 1, 16}};
     return {{1, 4, 2, 32}, {1, 4, 2, 16}, {1, 2, 4, 16}};
+}
+
+/// The vector kernel also rotates the heads and may write the cache, which saves a stage or two in a short context.
+bool is_vector_faster(const Attending& job) {
+    constexpr int most_drafted_rows = 8;
+    const bool is_short = int64_t{job.output.rows} * job.op.heads * job.op.key_head * depth_of(job) <= 1 << 24;
+    if (job.op.decoding != 0) return is_short || job.op.heads < 3 * job.op.kv_heads;
+    return is_short && job.output.rows <= most_drafted_rows;
 }
 
 std::optional<FragmentAttentionSchedule> one_for_all_steps(const Target& target, const graph::Attention& op) {
@@ -93,10 +111,7 @@ std::vector<FragmentAttentionSchedule> fragment_attention_schedules(const Target
 
 std::optional<FragmentAttentionSchedule> schedule_fragment_attention(const Target& target, const Attending& job) {
     if (target.policy.deterministic) return one_for_all_steps(target, job.op);
-    // The vector kernel also rotates the heads and writes the cache, which saves a stage where the context is short.
-    const int group = job.op.heads / job.op.kv_heads;
-    const int64_t products = int64_t{job.output.rows} * job.op.heads * job.op.key_head * depth_of(job);
-    if (job.op.decoding != 0 && (group < 3 || products <= 1 << 24)) return std::nullopt;
+    if (is_vector_faster(job)) return std::nullopt;
     const std::vector<FragmentAttentionSchedule> all = fragment_attention_schedules(target, job);
     return all.empty() ? std::nullopt : std::optional(all.front());
 }
