@@ -56,7 +56,8 @@ private:
 
 struct GpuDevice::Batch {
     std::vector<Transfer> transfers;
-    size_t unordered = 0;  ///< how many of the last transfers have no barrier after them
+    size_t unordered = 0;       ///< how many of the last transfers have no barrier after them
+    bool reading_back = false;  ///< the last was a read by the kernel, which another need not wait for
     std::shared_ptr<Recording> recording;
     std::vector<std::shared_ptr<const void>> kept;
     std::unique_ptr<VulkanBuffer> staging;
@@ -150,6 +151,7 @@ void GpuDevice::transfer(const Range& source, const Range& target, const Submiss
     };
     guarded([&] { open.submission->transfer(encode_in_order); });
     open.transfers.push_back(next);
+    open.reading_back = false;
     ++open.unordered;
     if (open.transfers.size() >= most_transfers) flush();
 }
@@ -182,11 +184,13 @@ bool GpuDevice::read_by_kernel(const Range& source, void* target) {
     if (open.readback->full()) return false;
     guarded([&] {
         open.submission->transfer([&](VkCommandBuffer commands) {
+            if (!open.reading_back) barrier(commands, compute_stage | transfer_stage, compute_stage);
             open.readback->carry(commands, *read_back_, source, open.staging->handle(), offset);
         });
     });
     open.reads.emplace_back(*open.staging, offset, source.size, target);
     open.transfers.push_back({source, {}});
+    open.reading_back = true;
     open.unordered = 0;
     return true;
 }

@@ -34,7 +34,6 @@ void ReadbackKernel::carry(VkCommandBuffer commands, const VulkanPipeline& pipel
     const std::array<VkDescriptorBufferInfo, 2> ranges = {
         {{handle_of(source), source.offset - skipped, skipped + source.size}, {staging, to, source.size}}};
     ++trips_;
-    barrier(commands, compute_stage | transfer_stage, compute_stage);
     pipeline.bind(context_, commands, *descriptors_, ranges);
     vkCmdPushConstants(commands, *pipeline.layout, VK_SHADER_STAGE_COMPUTE_BIT, 0, sizeof arguments, arguments.data());
     vkCmdDispatch(commands, divide_up(arguments[2], threads), 1, 1);

@@ -17,7 +17,7 @@ public:
     explicit ReadbackKernel(const Context& context);
 
     bool full() const { return trips_ == most_trips; }
-    /// `to` is a multiple of the binding alignment.
+    /// `to` is a multiple of the binding alignment. The caller orders it after what wrote the source.
     void carry(VkCommandBuffer commands, const VulkanPipeline& pipeline, const Range& source, VkBuffer staging,
                size_t to);
     /// Once the batch has finished.
