@@ -82,14 +82,15 @@ std::span<const U32> Decoder::words_in(const Plane& plane, std::span<const U32> 
     return fetched.subspan(first, words_of(plane));
 }
 
-std::vector<U32> Decoder::fetch(Words weights, U32 tile, U32 row, U32 batch) const {
+std::vector<U32> Decoder::fetch(Words weights, U32 tile, U32 row, U32 batch, U32 skipped) const {
     codebook_ = weights;
     std::vector<U32> fetched;
     for (const Plane* plane : planes()) {
         const int words = words_of(*plane);
         if (words == 0) continue;
         if (plane->by_vec4()) {
-            const U32 first = tile * (layout_.tile_words / 4) + row + batch * (words / 4 * tile_rows);
+            const U32 first =
+                tile * (layout_.tile_words / 4) + row + batch * (words / 4 * tile_rows) + skipped * tile_rows;
             for (int q = 0; q < words / 4; ++q) {
                 const UVec4 vec4 = weights.load_vec4(first + (plane->start / 4 + q * tile_rows));
                 for (int i = 0; i < 4; ++i) fetched.push_back(vec4[i]);

@@ -33,8 +33,8 @@ public:
     /// Every thread must reach this, and a barrier must come before the first decoding.
     Decoder(Kernel& k, const WeightLayout& layout, int count);
 
-    /// The words of groups from batch * count, of `row` in `tile`.
-    std::vector<U32> fetch(Words weights, U32 tile, U32 row, U32 batch) const;
+    /// The words of groups from batch * count, of `row` in `tile`. Of floats, they start `skipped` vec4s further on.
+    std::vector<U32> fetch(Words weights, U32 tile, U32 row, U32 batch, U32 skipped = 0) const;
     /// How many that gives.
     size_t words() const;
     /// Of a quantised type.

@@ -17,7 +17,8 @@ int registers_of(const FragmentSchedule& schedule, const WeightLayout& layout) {
     constexpr int others = 24;
     const int sums = schedule.fragments * schedule.tokens / 2;
     const int words = layout.low_bits + layout.high_bits;
-    const int row = layout.scheme == nullptr ? words + 2 : (schedule.fetches_late() ? 3 * words / 2 : 2 * words) + 5;
+    const int row = layout.scheme == nullptr ? words + (schedule.phases > 0 ? 0 : 2)
+                                             : (schedule.fetches_late(layout) ? 3 * words / 2 : 2 * words) + 5;
     const int weights = 2 * schedule.fragments * row;
     const int activations = schedule.phases == 0
                                 ? 3 * schedule.tokens
@@ -79,7 +80,7 @@ std::optional<FragmentSchedule> staged_tiling(const Target& target, const Weight
                                               int subgroups_n) {
     for (const int phases : {4, 2, 1}) {
         const FragmentSchedule schedule{tokens, 2, subgroups_n, 1, 1, phases};
-        if (fits(schedule, target.capabilities, layout)) return schedule;
+        if (phases <= schedule.phases_of_a_turn(layout) && fits(schedule, target.capabilities, layout)) return schedule;
     }
     return std::nullopt;
 }

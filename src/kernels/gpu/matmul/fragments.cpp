@@ -31,7 +31,8 @@ public:
           slab_(slab),
           block_(block),
           streams_(static_cast<int>(operands.weights.size())),
-          turns_(divide_up(layout_.groups, 4 * schedule.split_k)),
+          phases_(schedule.phases_of_a_turn(layout_)),
+          steps_(divide_up(layout_.groups, 4 * schedule.split_k)),
           parts_(schedule.workgroups_k > 1 ? operands.parts.in(k) : U32(1)),
           part_(k.let("part", index % parts_)),
           first_row_(k.let("first_row", index / parts_ * (schedule.rows() / streams_))),
@@ -43,24 +44,26 @@ public:
     void run() {
         sums_ = k_.vars<UVec4>("sum", schedule_.fragments * schedule_.tokens / 8, make_vec4(0, 0, 0, 0));
         for (int row = 0; row < 2 * schedule_.fragments; ++row)
-            weights_.push_back(k_.vars<U32>("fetched", static_cast<int>(decoder_.words()), 0));
+            weights_.push_back(k_.vars<U32>("fetched", static_cast<int>(decoder_.words()) * phases_ / 4, 0));
         find_sources();
-        const U32 each = (parts_ + (turns_ - 1)) / parts_;
-        const U32 begin = k_.let("begin", part_ * each);
-        const U32 end = k_.let("end", schedule_.workgroups_k > 1 ? min(begin + each, turns_) : U32(turns_));
+        const U32 each = (parts_ + (steps_ - 1)) / parts_;
+        const U32 begin = k_.let("begin", part_ * each * (4 / phases_));
+        const U32 end = k_.let(
+            "end", (schedule_.workgroups_k > 1 ? min(part_ * each + each, steps_) : U32(steps_)) * (4 / phases_));
         k_.pin([&] {
             for (int phase = 0; phase < (staged() ? 1 : 4); ++phase) fetch_activations(begin, phase);
-            fetch_weights(begin, 0, decoder_.words());
+            fetch_weights(begin, 0, weights_[0].size());
         });
         k_.barrier();
-        k_.long_loop("turn", begin, end, 1, [&](U32 turn) { step(turn, min(turn + 1, end - 1)); });
+        k_.long_loop("turn", begin, end, 1, [&](U32 turn) { take(turn, min(turn + 1, end - 1)); });
         for (int first = 0; first < schedule_.tokens; first += schedule_.strip()) finish(first);
     }
 
 private:
     bool staged() const { return schedule_.phases > 0; }
     int team() const { return lanes * schedule_.subgroups_n; }
-    U32 step_at(U32 turn) const { return k_part_ * turns_ + turn; }
+    U32 step_at(U32 turn) const { return k_part_ * steps_ + turn / (4 / phases_); }
+    U32 first_phase(U32 turn) const { return turn % (4 / phases_) * phases_; }
 
     /// Past the last group it reads the last again, which the activations' zeros cancel.
     U32 group_at(U32 turn) const {
@@ -91,7 +94,7 @@ private:
     void fetch_activations(U32 turn, int phase) {
         for (size_t i = 0; i < sources_.size(); ++i) {
             activations_[staged() ? i : phase * sources_.size() + i] =
-                operands_.x.words().load_vec4(sources_[i] + step_at(turn) * 16 + 4 * phase);
+                operands_.x.words().load_vec4(sources_[i] + step_at(turn) * 16 + first_phase(turn) * 4 + 4 * phase);
         }
     }
 
@@ -104,14 +107,15 @@ private:
             const U32 tile =
                 block_.matrix * weight.tiles + min(first / tile_rows + offset / tile_rows, weight.tiles - 1);
             const U32 line = (own < tile_rows ? first % tile_rows + g_ : g_) + offset % tile_rows;
-            const std::vector<U32> fetched = decoder_.fetch(Words(weight.operand), tile, line, group_at(turn));
+            const std::vector<U32> fetched = decoder_.fetch(Words(weight.operand), tile, line, group_at(turn),
+                                                            first_phase(turn) * (layout_.low_bits / 16));
             for (size_t word = first_word; word < first_word + words; ++word) weights_[row][word] = fetched[word];
         }
     }
 
     /// Where this thread's part of K has the stage of `phase`. There are two, so that one barrier serves each.
     U32 stage_at(U32 turn, int phase) const {
-        const U32 parity = schedule_.phases == 4 ? turn % 2 : U32(phase / schedule_.phases % 2);
+        const U32 parity = schedule_.phases == phases_ ? turn % 2 : U32(phase / schedule_.phases % 2);
         return (k_part_ * 2 + parity) * (schedule_.phases * schedule_.plane());
     }
 
@@ -127,22 +131,27 @@ private:
 
     /// It has no branch, since drivers copy what is loaded in one from register to register, and so wait for it. The
     /// last turn is therefore its own `next`.
-    void step(U32 turn, U32 next) {
+    void take(U32 turn, U32 next) {
         std::vector<std::vector<U32>> weights;
         weights.reserve(weights_.size());
-        for (const auto& row : weights_) weights.push_back(values_of(row));
-        for (int phase = 0; phase < 4; ++phase) {
+        for (const auto& row : weights_) {
+            // The decoder takes a whole group. What stands in for the phases of another turn is never used.
+            std::vector<U32>& words = weights.emplace_back();
+            for (int first = 0; first < 4; first += phases_) append(words, values_of(row));
+        }
+        for (int phase = 0; phase < phases_; ++phase) {
             const std::vector<UVec4> decoded = decode(weights, turn, phase);
             if (staged() && phase % schedule_.phases == 0) {
                 stage(stage_at(turn, phase));
                 k_.barrier();
-                fetch_activations(phase + schedule_.phases < 4 ? turn : next, (phase + schedule_.phases) % 4);
+                fetch_activations(phase + schedule_.phases < phases_ ? turn : next,
+                                  (phase + schedule_.phases) % phases_);
             }
             // Floats would take too many registers twice over, so each phase's are fetched once it has used the last.
-            if (layout_.scheme == nullptr) {
+            if (layout_.scheme == nullptr && !staged()) {
                 fetch_weights(next, phase * decoder_.words() / 4, decoder_.words() / 4);
-            } else if (phase == (schedule_.fetches_late() ? 3 : 0)) {
-                fetch_weights(next, 0, decoder_.words());
+            } else if (phase == (schedule_.fetches_late(layout_) ? 3 : 0)) {
+                fetch_weights(next, 0, weights_[0].size());
             }
             multiply(decoded, [&](int token) {
                 if (!staged()) return activations_[(phase * schedule_.tokens + token) / 8].get();
@@ -224,7 +233,8 @@ private:
     Words slab_;
     const Block& block_;
     int streams_;
-    int turns_;  ///< steps of each part of K in a workgroup
+    int phases_;  ///< of a turn of the loop
+    int steps_;   ///< of each part of K in a workgroup
     U32 parts_;
     U32 part_;
     U32 first_row_;  ///< of the workgroup, in each stream

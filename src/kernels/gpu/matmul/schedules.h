@@ -66,7 +66,9 @@ struct FragmentSchedule {
     int rows() const { return 16 * fragments * subgroups_n; }
     int threads() const { return 32 * subgroups_n * split_k; }
     /// A large tile has registers for the next step's weights only once it has decoded this one's.
-    bool fetches_late() const { return tokens > 96; }
+    bool fetches_late(const WeightLayout& layout) const { return tokens > 96 && layout.scheme != nullptr; }
+    /// A turn of the loop takes a step, or half of one where floats would not fit in the registers twice over.
+    int phases_of_a_turn(const WeightLayout& layout) const { return layout.scheme == nullptr && phases > 0 ? 2 : 4; }
     /// A phase's activations in workgroup memory, in vec4s. The padding spreads the phases over the banks.
     int plane() const { return 4 * tokens + 4; }
     /// A token's sums on their way out, in words, padded likewise.
