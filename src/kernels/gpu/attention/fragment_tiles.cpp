@@ -24,6 +24,12 @@ Side direct_side(const FragmentAttentionSchedule& schedule, int head, const quan
     return {span, chunks, 4 * chunks * schedule.slices, schedule.kv_slots * chunks / span};
 }
 
+/// The vec4 of halves of a head that is staged at `place`. The first of every span come first, so that adjacent threads
+/// store to different banks.
+U32 staged_at(const Side& side, U32 place) {
+    return side.span == 8 ? place : place % side.spans() * (side.span / 8) + place / side.spans();
+}
+
 /// A word of the cache pairs two columns, and one of a fragment two KV slots.
 UVec4 transposed(const std::array<U32, 4>& slots) {
     const auto lows = [&](int slot) { return (slots[slot] & 0xffffU) | slots[slot + 1] << 16; };
@@ -139,7 +145,8 @@ public:
             when_below(k_, slot, setting_.schedule.kv_slots, reach, [&] {
                 const std::vector<UVec4> vec4s = keys_.halves(turn, index);
                 for (size_t i = 0; i < vec4s.size(); ++i)
-                    setting_.memory.store_vec4(slot * geometry_.key_line + index * vec4s.size() + i, vec4s[i]);
+                    setting_.memory.store_vec4(slot * geometry_.key_line + index + i * geometry_.keys.spans(),
+                                               vec4s[i]);
             });
         }
     }
@@ -153,7 +160,7 @@ public:
             when_below(k_, block, setting_.schedule.kv_slots / 16, reach, [&] {
                 const std::vector<UVec4> fragments = value_fragments(turn);
                 for (size_t pair = 0; pair < fragments.size(); ++pair) {
-                    const U32 vec4 = index * (fragments.size() / 4) + pair / 4;
+                    const U32 vec4 = index + pair / 4 * geometry_.values.spans();
                     const U32 at = (block * 4 + t_) * geometry_.value_line + vec4 / 4 * 16 + vec4 % 4;
                     setting_.memory.store_vec4(at + (geometry_.first_value + pair % 2 * 8 + pair % 4 / 2 * 4),
                                                fragments[pair]);
@@ -239,15 +246,16 @@ FragmentGeometry::FragmentGeometry(const FragmentAttentionSchedule& schedule, co
       vec4s(first_score + (direct || schedule.slices > 1 ? threads * score_fragments : 0)) {}
 
 U32 FragmentGeometry::query_vec4(U32 slice, U32 t, int half) const {
-    const int adjacent = direct ? keys.span / 4 : 2;
+    if (!direct) return staged_at(keys, slice * (4 * keys.chunks) + t + half / 2 * 4) * 2 + half % 2;
+    const int adjacent = keys.span / 4;
     return slice * (8 * keys.chunks) + t * adjacent + (half / adjacent * 4 * adjacent + half % adjacent);
 }
 
 U32 FragmentGeometry::output_vec4(U32 slice, U32 t, int chunk, int odd) const {
-    const U32 first = slice * (8 * values.chunks);
-    if (!direct) return first + t % 2 * 4 + t / 2 + (chunk * 8 + odd * 2);
+    if (!direct) return staged_at(values, slice * (4 * values.chunks) + t % 2 * 2 + (chunk * 4 + odd)) * 2 + t / 2;
     const int adjacent = values.span / 4;
-    return first + t * (2 * adjacent) + ((chunk / adjacent * 8 + odd) * adjacent + chunk % adjacent);
+    return slice * (8 * values.chunks) + t * (2 * adjacent) +
+           ((chunk / adjacent * 8 + odd) * adjacent + chunk % adjacent);
 }
 
 std::unique_ptr<FragmentTiles> FragmentTiles::make(const Setting& setting) {
