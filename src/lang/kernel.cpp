@@ -88,12 +88,14 @@ UVec4 Kernel::multiply_fragments(UVec4 a, U32 b0, U32 b1, UVec4 sums) const {
 }
 
 // The instruction has its four sums as the halves of two words.
-UVec4 Kernel::multiply_fragments_in_halves(const std::array<UVec4, 2>& a, UVec4 b, UVec4 sums) const {
+UVec4 Kernel::multiply_fragments_in_halves(std::span<const UVec4> a, std::span<const U32> b, UVec4 sums) const {
     const FragmentLayout& layout = capabilities_.fragments.value();
-    const auto step = [&](int i, UVec4 before) {
-        return apply<UVec4>(Op::FragmentMultiplyAddHalves, scatter(a[i], layout.a), b[2 * i], b[2 * i + 1], before);
-    };
-    const UVec4 halves = step(1, step(0, make_vec4(0, 0, 0, 0)));
+    std::vector<UVec4> chain{make_vec4(0, 0, 0, 0)};
+    for (size_t i = 0; i < a.size(); ++i) {
+        chain.push_back(
+            apply<UVec4>(Op::FragmentMultiplyAddHalves, scatter(a[i], layout.a), b[2 * i], b[2 * i + 1], chain.back()));
+    }
+    const UVec4 halves = chain.back();
     const auto sum = [&](int i) {
         const U32 word = halves[layout.sums[i] / 2];
         return bits_of(as_float(sums[i]) + (layout.sums[i] % 2 == 0 ? low_half(word) : high_half(word)));

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "device/capabilities.h"
@@ -113,9 +114,9 @@ public:
     ///   sums  word i is row g + 8 (i / 2), column 2t + i % 2.
     UVec4 multiply_fragments(UVec4 a, U32 b0, U32 b1, UVec4 sums) const;
 
-    /// sums + a[0] x b[0, 1] + a[1] x b[2, 3], where the tensor cores add the products in halves, which must not
+    /// sums + a[0] x b[0, 1] + a[1] x b[2, 3] + ..., where the tensor cores add the products in halves, which must not
     /// overflow. Needs Capabilities::half_sums.
-    UVec4 multiply_fragments_in_halves(const std::array<UVec4, 2>& a, UVec4 b, UVec4 sums) const;
+    UVec4 multiply_fragments_in_halves(std::span<const UVec4> a, std::span<const U32> b, UVec4 sums) const;
 
     /// Whether it holds in any lane. Needs Capabilities::fragments, and the whole subgroup calls it.
     Bool any_lane(Bool condition) const { return apply<Bool>(Op::AnyLane, condition); }

@@ -60,6 +60,11 @@ public:
     }
 
 private:
+    /// Of eight tokens, in a phase so many after the present one.
+    using Activations = std::function<UVec4(int token, int later)>;
+
+    /// Phases whose products are added up before they meet the sums.
+    int together() const { return schedule_.half_sums ? 2 : 1; }
     bool staged() const { return schedule_.phases > 0; }
     int team() const { return lanes * schedule_.subgroups_n; }
     U32 step_at(U32 turn) const { return k_part_ * steps_ + turn / (4 / phases_); }
@@ -139,7 +144,7 @@ private:
             std::vector<U32>& words = weights.emplace_back();
             for (int first = 0; first < 4; first += phases_) append(words, values_of(row));
         }
-        for (int phase = 0; phase < phases_; ++phase) {
+        for (int phase = 0; phase < phases_; phase += together()) {
             const std::vector<UVec4> decoded = decode(weights, turn, phase);
             if (staged() && phase % schedule_.phases == 0) {
                 stage(stage_at(turn, phase));
@@ -150,46 +155,59 @@ private:
             // Floats would take too many registers twice over, so each phase's are fetched once it has used the last.
             if (layout_.scheme == nullptr && !staged()) {
                 fetch_weights(next, phase * decoder_.words() / 4, decoder_.words() / 4);
-            } else if (phase == (schedule_.fetches_late(layout_) ? 3 : 0)) {
+            } else if (phase == (schedule_.fetches_late(layout_) ? 4 - together() : 0)) {
                 fetch_weights(next, 0, weights_[0].size());
             }
-            multiply(decoded, [&](int token) {
+            const auto activations = [&](int token, int later) {
                 if (!staged()) return activations_[(phase * schedule_.tokens + token) / 8].get();
                 return slab_.load_vec4(stage_at(turn, phase) + k_.thread() % lanes +
-                                       (phase % schedule_.phases * schedule_.plane() + 4 * token));
-            });
+                                       ((phase % schedule_.phases + later) * schedule_.plane() + 4 * token));
+            };
+            schedule_.half_sums ? multiply_in_halves(decoded, activations) : multiply(decoded, activations);
             if (!staged()) fetch_activations(next, phase);
         }
     }
 
-    /// Two fragments for each 16 rows.
+    /// For each 16 rows, two fragments for each phase from this one that are taken together.
     std::vector<UVec4> decode(const std::vector<std::vector<U32>>& weights, U32 turn, int phase) const {
         std::vector<UVec4> fragments;
         for (size_t row = 0; row < weights.size(); row += 2) {
             const std::vector<U32> upper = decoder_.halves(weights[row], group_at(turn), 0);
             const std::vector<U32> lower = decoder_.halves(weights[row + 1], group_at(turn), 0);
-            for (const int word : {4 * phase, 4 * phase + 2})
+            for (int word = 4 * phase; word < 4 * (phase + together()); word += 2)
                 fragments.push_back(make_vec4(upper[word], lower[word], upper[word + 1], lower[word + 1]));
         }
         return fragments;
     }
 
     /// A sum waits for its last product, so a few others come between its two.
-    void multiply(const std::vector<UVec4>& decoded, const std::function<UVec4(int token)>& activations) {
+    void multiply(const std::vector<UVec4>& decoded, const Activations& activations) {
         const int at_once = 64 / schedule_.fragments;
         for (int first = 0; first < schedule_.tokens; first += at_once) {
             std::vector<UVec4> x;
             for (int token = first; token < std::min(first + at_once, schedule_.tokens); token += 8)
-                x.push_back(activations(token));
-            for (int half = 0; half < (schedule_.half_sums ? 1 : 2); ++half) {
+                x.push_back(activations(token, 0));
+            for (int half = 0; half < 2; ++half) {
                 for (int i = 0; i < std::ssize(x) * schedule_.fragments; ++i) {
                     const UVec4& words = x[i / schedule_.fragments];
-                    const auto weights = std::span(decoded).subspan(i % schedule_.fragments * 2);
                     Var<UVec4>& sum = sums_[first / 8 * schedule_.fragments + i];
-                    sum = schedule_.half_sums
-                              ? k_.multiply_fragments_in_halves({weights[0], weights[1]}, words, sum)
-                              : k_.multiply_fragments(weights[half], words[2 * half], words[2 * half + 1], sum);
+                    sum = k_.multiply_fragments(decoded[i % schedule_.fragments * 2 + half], words[2 * half],
+                                                words[2 * half + 1], sum);
                 }
+            }
+        }
+    }
+
+    void multiply_in_halves(std::span<const UVec4> decoded, const Activations& activations) {
+        for (int token = 0; token < schedule_.tokens; token += 8) {
+            std::vector<U32> words;
+            for (int later = 0; later < together(); ++later) {
+                const UVec4 x = activations(token, later);
+                append(words, std::array{x[0], x[1], x[2], x[3]});
+            }
+            for (int i = 0; i < schedule_.fragments; ++i) {
+                Var<UVec4>& sum = sums_[token / 8 * schedule_.fragments + i];
+                sum = k_.multiply_fragments_in_halves(decoded.subspan(2 * together() * i, 2 * together()), words, sum);
             }
         }
     }
