@@ -19,9 +19,9 @@ Side staged_side(const FragmentAttentionSchedule& schedule, int head, const quan
 /// So many lanes take adjacent spans of a KV slot.
 Side direct_side(const FragmentAttentionSchedule& schedule, int head, const quant::CacheLayout& layout, int across) {
     const int widest = KvCache::widest_span(layout);
-    const int span = head % (across * widest * schedule.slices) == 0 ? widest : 8;
-    const int chunks = round_up(divide_up(head, schedule.slices), across * span) / 32;
-    return {span, chunks, 4 * chunks * schedule.slices, schedule.kv_slots * chunks / span};
+    const int span = head % (across * widest) == 0 ? widest : 8;
+    const int chunks = round_up(head, across * span) / 32;
+    return {span, chunks, 4 * chunks, schedule.kv_slots * chunks / span};
 }
 
 /// The vec4 of halves of a head that is staged at `place`. The first of every span come first, so that adjacent threads
@@ -194,7 +194,7 @@ private:
     }
 };
 
-/// Where one subgroup has all the lines, no other wants what it loads, so each lane loads what it multiplies.
+/// A subgroup that works alone shares nothing, so each lane loads what it multiplies.
 class DirectTiles final : public FetchingTiles {
 public:
     using FetchingTiles::FetchingTiles;
@@ -217,12 +217,12 @@ public:
 private:
     Item key_item(int turn) const override {
         const int turns = 8 * geometry_.keys.chunks / geometry_.keys.span;
-        return {g_ + turn / turns * 8, setting_.slice * (4 * turns) + t_ + turn % turns * 4};
+        return {g_ + turn / turns * 8, t_ + turn % turns * 4};
     }
 
     Item value_item(int turn) const override {
         const int turns = 4 * geometry_.values.chunks / geometry_.values.span;
-        return {U32(turn / turns), setting_.slice * (8 * turns) + g_ + turn % turns * 8};
+        return {U32(turn / turns), g_ + turn % turns * 8};
     }
 
     std::vector<UVec4> key_fragments_;
@@ -248,14 +248,13 @@ FragmentGeometry::FragmentGeometry(const FragmentAttentionSchedule& schedule, co
 U32 FragmentGeometry::query_vec4(U32 slice, U32 t, int half) const {
     if (!direct) return staged_at(keys, slice * (4 * keys.chunks) + t + half / 2 * 4) * 2 + half % 2;
     const int adjacent = keys.span / 4;
-    return slice * (8 * keys.chunks) + t * adjacent + (half / adjacent * 4 * adjacent + half % adjacent);
+    return t * adjacent + (half / adjacent * 4 * adjacent + half % adjacent);
 }
 
 U32 FragmentGeometry::output_vec4(U32 slice, U32 t, int chunk, int odd) const {
     if (!direct) return staged_at(values, slice * (4 * values.chunks) + t % 2 * 2 + (chunk * 4 + odd)) * 2 + t / 2;
     const int adjacent = values.span / 4;
-    return slice * (8 * values.chunks) + t * (2 * adjacent) +
-           ((chunk / adjacent * 8 + odd) * adjacent + chunk % adjacent);
+    return t * (2 * adjacent) + ((chunk / adjacent * 8 + odd) * adjacent + chunk % adjacent);
 }
 
 std::unique_ptr<FragmentTiles> FragmentTiles::make(const Setting& setting) {

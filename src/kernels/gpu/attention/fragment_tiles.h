@@ -40,7 +40,7 @@ struct FragmentGeometry {
     int vec4s;
 };
 
-/// A tile is fetched into registers, staged, and then read. Staging frees the registers unless it is direct.
+/// A tile is fetched into registers, staged, and then read. Once it is staged, the next may be fetched.
 class FragmentTiles {
 public:
     /// What the workgroup reads of a sequence.

@@ -172,7 +172,7 @@ private:
                             .run = run,
                             .unmasked = unmasked};
             tiles->stage_keys();
-            if (!schedule_.direct || schedule_.slices > 1) k_.barrier();
+            if (!schedule_.direct) k_.barrier();
             page = turn.next.page;
             next_page = page_of(index + 2);
             schedule_.direct ? take_direct(*tiles, turn) : take_staged(*tiles, turn);
@@ -198,16 +198,10 @@ private:
 
     void take_direct(FragmentTiles& tiles, const Turn& turn) {
         std::vector<Var<UVec4>> scores = score(tiles);
-        tiles.fetch_keys(turn.next);
-        if (schedule_.slices > 1) {
-            share(scores);
-            k_.barrier();
-            add_slices(scores);
-        }
-        const std::vector<Var<UVec4>> weights = soften(scores, turn);
         tiles.stage_values();
-        gather(tiles, weights);
+        tiles.fetch_keys(turn.next);
         tiles.fetch_values(turn.next);
+        gather(tiles, soften(scores, turn));
     }
 
     Span common_span(U32 run) const {

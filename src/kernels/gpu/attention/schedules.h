@@ -87,7 +87,7 @@ struct FragmentAttentionSchedule {
     int subgroups_m;      ///< that take different lines
     int slices;           ///< subgroups that share a head's columns
     int kv_slots;         ///< in a tile
-    bool direct = false;  ///< keys and values do not pass through workgroup memory; needs one subgroup_m
+    bool direct = false;  ///< keys and values do not pass through workgroup memory; for a workgroup of one subgroup
     int splits = 1;       ///< workgroups that share the context
 
     int lines() const { return 16 * fragments * subgroups_m; }
