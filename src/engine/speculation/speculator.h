@@ -37,7 +37,7 @@ private:
     /// What is known of one reply.
     struct Record {
         NgramLookup ngrams;
-        Acceptance model{0.7, 8};
+        Acceptance model{0.7, 4};
         Acceptance forced{0.8, 6};
         Source source = Source::Ngram;  ///< of the last draft
         /// A model that does not pay is tried again at this length of the reply, after ever longer pauses.
