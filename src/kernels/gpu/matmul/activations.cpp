@@ -158,10 +158,11 @@ F32 ActivationQuantizer::quantize(Kernel& k, U32 row, const Early& early, Words 
 std::array<F32, 2> ActivationQuantizer::quantize_halves(Kernel& k, U32 row, const Early& early, Words into,
                                                         U32 start) const {
     const bool is_full = layout_.range == HalfRange::Full;
-    const float top = is_full ? 16384 : 0.124F;
+    const float top = is_full ? 16384 : 0.99F;
     Var<F32> largest("largest", 1e-30F);
     const F32 squares = each_span(k, row, early, [&](U32 /*index*/, int /*reach*/, const Values& v) {
-        largest = max(largest, is_full ? largest_magnitude(v) : total_magnitude(v));
+        largest =
+            max(largest, is_full ? largest_magnitude(v) : k.lane_sum(total_magnitude(v), 4 * group_size / span(k)));
     });
     const F32 factor = k.let("factor", k.workgroup_max(largest) / top);
     const F32 inverse = 1.0F / factor;

@@ -16,7 +16,7 @@ enum class ActivationFormat {
 /// How rows are scaled into halves.
 enum class HalfRange {
     Full,
-    /// The sizes of any eight vec4s add up to less than 1, so that their products with halves add up to a half.
+    /// The sizes of each four groups add up to less than 1, so no sum of their products with halves overflows a half.
     ForHalfSums,
 };
 

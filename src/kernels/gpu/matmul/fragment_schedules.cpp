@@ -23,7 +23,8 @@ int registers_of(const FragmentSchedule& schedule, const WeightLayout& layout) {
     const int activations = schedule.phases == 0
                                 ? 3 * schedule.tokens
                                 : 5 * divide_up(schedule.tokens * schedule.phases, 8 * schedule.subgroups_n);
-    return sums + weights + activations + others;
+    const int decoded_ahead = schedule.half_sums ? 8 * schedule.fragments * (schedule.phases - 1) + 8 : 0;
+    return sums + weights + activations + decoded_ahead + others;
 }
 
 bool fits(const FragmentSchedule& schedule, const Capabilities& capabilities, const WeightLayout& layout) {
@@ -77,9 +78,9 @@ int needed_parts(int turns, int parts) { return divide_up(turns, divide_up(turns
 
 /// Subgroups side by side that share the activations, with the most phases that fit.
 std::optional<FragmentSchedule> staged_tiling(const Target& target, const WeightLayout& layout, int tokens,
-                                              int subgroups_n) {
+                                              int subgroups_n, bool half_sums = false) {
     for (const int phases : {4, 2, 1}) {
-        const FragmentSchedule schedule{tokens, 2, subgroups_n, 1, 1, phases};
+        const FragmentSchedule schedule{tokens, 2, subgroups_n, 1, 1, phases, half_sums};
         if (phases <= schedule.phases_of_a_turn(layout) && fits(schedule, target.capabilities, layout)) return schedule;
     }
     return std::nullopt;
@@ -105,12 +106,13 @@ std::optional<FragmentSchedule> unstaged_tiling(const Target& target, const Work
 }
 
 /// Four subgroups side by side, for each size of tile that is worth a look, the largest first.
-std::vector<FragmentSchedule> usual_tilings(const Target& target, const Work& work, const WeightLayout& layout) {
+std::vector<FragmentSchedule> usual_tilings(const Target& target, const Work& work, const WeightLayout& layout,
+                                            bool half_sums = false) {
     std::vector<FragmentSchedule> all;
     for (const int most : {FragmentSchedule::most_tokens, 104, 88, 64, 32}) {
         const int tile = tile_of(tokens_of(work), most);
         if (!all.empty() && (tile == all.back().tokens || 3 * tile < all.front().tokens)) continue;
-        const std::optional<FragmentSchedule> schedule = staged_tiling(target, layout, tile, 4);
+        const std::optional<FragmentSchedule> schedule = staged_tiling(target, layout, tile, 4, half_sums);
         if (schedule && schedule->phases > 1) all.push_back(*schedule);
     }
     return all;
@@ -144,22 +146,26 @@ FragmentSchedule with_same_sums(const FragmentSchedule& staged, const Target& ta
     return split_among(staged, layout_of(piece), fewest_rows->split_k);
 }
 
-FragmentSchedule fastest_of(std::vector<FragmentSchedule> usual, const Target& target, const Work& work,
-                            const Piece& piece) {
+std::optional<FragmentSchedule> fastest_tiling(const Target& target, const Work& work, const Piece& piece,
+                                               bool half_sums) {
+    const WeightLayout layout = layout_of(piece);
+    std::vector<FragmentSchedule> usual = usual_tilings(target, work, layout, half_sums);
+    if (usual.empty()) return std::nullopt;
     if (work.kind != Work::Kind::Dense) return usual.front();
     if (work.rows <= most_unstaged_tokens) {
         if (const auto unstaged = unstaged_tiling(target, work, piece, usual.front().tokens, INT32_MAX))
-            return *unstaged;
+            return unstaged;
     }
-    const WeightLayout layout = layout_of(piece);
     for (FragmentSchedule& schedule : usual) schedule = with_best_split(schedule, target, work, layout);
     return std::ranges::min(
         usual, {}, [&](const auto& schedule) { return estimated_microseconds(schedule, target, work, layout); });
 }
 
-/// Smaller tiles wait for memory, not for the tensor cores. Activations that are scaled for it are often subnormal.
-bool may_sum_halves(const FragmentSchedule& schedule, const Capabilities& capabilities) {
-    return capabilities.half_sums && !capabilities.flushes_halves && schedule.tokens > most_unstaged_tokens;
+/// Fewer rows wait for memory, not for the tensor cores. Activations that are scaled for it are often subnormal.
+std::optional<FragmentSchedule> summing_halves(const Target& target, const Work& work, const Piece& piece) {
+    const Capabilities& has = target.capabilities;
+    if (!has.half_sums || has.flushes_halves || tokens_of(work) <= most_unstaged_tokens) return std::nullopt;
+    return fastest_tiling(target, work, piece, true);
 }
 
 }  // namespace
@@ -186,22 +192,19 @@ std::vector<FragmentSchedule> fragment_schedules(const Target& target, const Wor
             if (unstaged && usual.tokens <= most_unstaged_tokens) all.push_back(*unstaged);
         }
     }
-    if (auto chosen = schedule_fragments(target, work, piece); chosen && may_sum_halves(*chosen, target.capabilities)) {
-        chosen->half_sums = !chosen->half_sums;
-        all.push_back(*chosen);
-    }
+    if (const auto halves = summing_halves(target, work, piece)) all.push_back(*halves);
     return all;
 }
 
 std::optional<FragmentSchedule> schedule_fragments(const Target& target, const Work& work, const Piece& piece) {
     if (!target.capabilities.fragments || work.kind == Work::Kind::Chosen) return std::nullopt;
-    const std::vector<FragmentSchedule> usual = usual_tilings(target, work, layout_of(piece));
-    if (usual.empty()) return std::nullopt;
-    if (target.policy.deterministic) return with_same_sums(usual.front(), target, work, piece);
+    if (target.policy.deterministic) {
+        const std::vector<FragmentSchedule> usual = usual_tilings(target, work, layout_of(piece));
+        return usual.empty() ? std::nullopt : std::optional(with_same_sums(usual.front(), target, work, piece));
+    }
     if (work.rows <= most_gemv_rows) return std::nullopt;
-    FragmentSchedule best = fastest_of(usual, target, work, piece);
-    best.half_sums = target.capabilities.half_sums_are_faster && may_sum_halves(best, target.capabilities);
-    return best;
+    const auto halves = target.capabilities.half_sums_are_faster ? summing_halves(target, work, piece) : std::nullopt;
+    return halves ? halves : fastest_tiling(target, work, piece, false);
 }
 
 }  // namespace millrace::gpu

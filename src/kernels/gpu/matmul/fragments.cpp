@@ -64,7 +64,7 @@ private:
     using Activations = std::function<UVec4(int token, int later)>;
 
     /// Phases whose products are added up before they meet the sums.
-    int together() const { return schedule_.half_sums ? 2 : 1; }
+    int together() const { return schedule_.half_sums ? schedule_.phases : 1; }
     bool staged() const { return schedule_.phases > 0; }
     int team() const { return lanes * schedule_.subgroups_n; }
     U32 step_at(U32 turn) const { return k_part_ * steps_ + turn / (4 / phases_); }

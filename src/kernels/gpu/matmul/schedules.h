@@ -59,7 +59,7 @@ struct FragmentSchedule {
     int split_k;       ///< subgroups that share K
     int workgroups_k;  ///< that share K; if several, another launch adds their sums
     int phases;        ///< quarters of a step's activations that pass through workgroup memory at a time; 0 for none
-    bool half_sums = false;  ///< two phases' products are added in halves, and only their sum in floats
+    bool half_sums = false;  ///< those phases' products are added in halves, and only their sum in floats
 
     static constexpr int most_tokens = 128;
 
