@@ -162,6 +162,16 @@ TEST(Drafts, GrowWhenTheyAreRightAndStopWhenTheyAreWrong) {
     EXPECT_GT(answer_of(scheduler, request).last.accepted_tokens, 800);
 }
 
+TEST(Drafts, OfAModelThatIsNeverRightAreFewAndShort) {
+    const auto draft = std::make_shared<const Gguf>(TinyModel{.layers = 1}.build());
+    Scheduler scheduler(TinyModel{.architecture = "qwen3", .layers = 16}.build(),
+                        on("cpu", {.speculation = {.ngram = false, .model = draft}}));
+    const engine::Update last = answer_of(scheduler, request_for(random_tokens(10, 1), 100)).last;
+    ASSERT_EQ(last.accepted_tokens, 0);
+    EXPECT_GT(last.drafted_tokens, 0);
+    EXPECT_LE(last.drafted_tokens, 4);
+}
+
 TEST(Drafts, ShrinkAsTheBatchFills) {
     Scheduler scheduler(TinyModel{}.build(), on("cpu", {.context = 8192, .sequences = 32}));
     Request request = request_for({1}, 100);

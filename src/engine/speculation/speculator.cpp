@@ -12,6 +12,7 @@ constexpr double unqueued_cost = 0.08;
 /// A plan must promise this much, since its acceptance is only estimated.
 constexpr double least_gain = 1.03;
 constexpr int shortest_pause = 32;
+constexpr int pause_if_never_right = 128;
 constexpr int longest_pause = 1024;
 
 /// What each row adds to a step. That of the CPU was measured on SmolLM2 in Q8_0; the others are estimates.
@@ -84,6 +85,8 @@ Speculator::Plan Speculator::plan(const Job& job, int sequences, int most) {
     if (record.ngrams.chance(0) > 0) consider(Source::Ngram, [&](int ahead) { return record.ngrams.chance(ahead); });
     if (!drafter_) return best;
     consider(Source::Model, [&](int) { return record.model.rate(); });
+    // One token finds out most cheaply whether the model suits this text.
+    if (best.source == Source::Model && !record.was_right) best.tokens = std::min(best.tokens, 1);
     if (best.tokens > 0 || job.generated() < record.next_trial) return best;
     const bool could_pay = best_length(Source::Model, sequences, most, [](int) { return 0.9; }).tokens > 0;
     return {Source::Model, could_pay ? 1 : 0};
@@ -119,8 +122,9 @@ void Speculator::observe(const Job& job, int accepted) {
     for (int i = 0; i <= accepted && i < std::ssize(job.draft); i++) acceptance.add(i < accepted);
     if (record.source != Source::Model) return;
     const bool was_trial = job.generated() > record.next_trial;
-    record.pause =
-        accepted > 0 ? 0 : std::clamp(was_trial ? 2 * record.pause : record.pause, shortest_pause, longest_pause);
+    record.was_right |= accepted > 0;
+    const int least = record.was_right ? shortest_pause : pause_if_never_right;
+    record.pause = accepted > 0 ? 0 : std::clamp(was_trial ? 2 * record.pause : record.pause, least, longest_pause);
     record.next_trial = job.generated() + record.pause;
 }
 

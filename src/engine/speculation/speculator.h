@@ -43,6 +43,7 @@ private:
         /// A model that does not pay is tried again at this length of the reply, after ever longer pauses.
         int next_trial = 0;
         int pause = 0;
+        bool was_right = false;  ///< the model, ever
     };
 
     Record& record_of(const Job& job);
