@@ -41,12 +41,15 @@ std::vector<BenchTest> tests_of(const Settings& settings) {
     return tests;
 }
 
-/// Room for every test's sequences to run at once.
+/// Room for every test's sequences to run at once. At depth there is room for the repeat before too, which would
+/// otherwise outlast the depth itself in the prefix cache.
 int context_for(const std::vector<BenchTest>& tests) {
     int64_t context = 0;
     for (const BenchTest& test : tests) {
         const int64_t length = round_up(test.depth + test.prompt + test.generated + 1, graph::page_size);
-        context = std::max(context, length * test.sequences);
+        const int64_t before =
+            test.depth > 0 ? length - test.depth / graph::page_size * graph::page_size + graph::page_size : 0;
+        context = std::max(context, (length + before) * test.sequences);
     }
     require<UsageError>(context <= engine::max_context, "the tests need a context of ", context, ", past the limit of ",
                         engine::max_context);
@@ -69,15 +72,13 @@ public:
 
     /// One repeat, in tokens a second. Only `past` is in the cache when the clock starts.
     double rate(const BenchTest& test, const Prompts& past) {
-        if (test.depth > 0) generate(past, 1, true);
+        // The state of a model that cannot be rewound is then in a checkpoint, and no later repeat computes it again.
+        if (test.depth > 0) generate(forked(past, 1), 1, test.depth);
         // Each generated token takes one step: the first is sampled from a prompt of one token.
-        Prompts prompts = extended(past, std::max(test.prompt, 1));
-        // No earlier repeat went on with the same token.
-        for (std::vector<Token>& prompt : prompts)
-            prompt[test.depth] = static_cast<Token>(++forks_ % scheduler_.info().vocabulary);
+        const Prompts prompts = forked(past, std::max(test.prompt, 1));
         const double start = seconds_since_start();
         const uint64_t accepted_before = accepted_;
-        const int cached = generate(prompts, std::max(test.generated, 1), test.depth > 0);
+        const int cached = generate(prompts, std::max(test.generated, 1), test.depth);
         const double seconds = seconds_since_start() - start;
         require(cached == test.depth * test.sequences, test.name(), " found ", cached,
                 " tokens in the cache in place of ", test.depth * test.sequences, ", so its time would mislead");
@@ -102,10 +103,23 @@ private:
         return prompts;
     }
 
+    /// No earlier request went on with the same token.
+    Prompts forked(const Prompts& past, int count) {
+        Prompts prompts = extended(past, count);
+        for (std::vector<Token>& prompt : prompts)
+            prompt[prompt.size() - count] = static_cast<Token>(++forks_ % scheduler_.info().vocabulary);
+        return prompts;
+    }
+
     /// Returns how many tokens of the prompts were in the cache.
-    int generate(const Prompts& prompts, int tokens, bool reuse) {
+    int generate(const Prompts& prompts, int tokens, int depth) {
         int cached = 0;
-        engine::Request request{.prompts = prompts, .max_tokens = tokens, .ignore_end = true, .reuse = reuse};
+        engine::Request request{.prompts = prompts,
+                                .max_tokens = tokens,
+                                .ignore_end = true,
+                                .reuse = depth > 0,
+                                .checkpoints = {depth},
+                                .guesses_checkpoints = false};
         scheduler_.generate(std::move(request)).for_each([&](const engine::Update& update) {
             require(update.finish != engine::Finish::Context, "the test is longer than the model's context of ",
                     scheduler_.info().context);
@@ -152,7 +166,7 @@ void add_flags(Flags& flags, Settings& settings) {
 
 int bench(Flags& flags) {
     Settings settings;
-    engine::Options options{.kept_sequences = 0, .speculation = {.ngram = false, .mtp = false}};
+    engine::Options options{.speculation = {.ngram = false, .mtp = false}};
     add_flags(flags, settings);
     const ModelFlags model(flags, options);
     add_speculation(flags, options.speculation);
@@ -164,6 +178,9 @@ int bench(Flags& flags) {
     std::vector<BenchTest> tests = tests_of(settings);
     options.context = context_for(tests);
     options.sequences = std::ranges::max(settings.sequences);
+    options.kept_sequences =
+        std::ranges::max(settings.depths) > 0 ? std::min(2 * options.sequences, engine::max_sequences) : 0;
+    options.cache_ram = 0;
 
     const Gguf file = model.open();
     engine::Scheduler scheduler(file, options);

@@ -94,6 +94,9 @@ struct Request {
     /// Lengths of the prompt that later requests are likely to start from: the end of the system prompt, and that of
     /// the last user turn. A model whose state cannot be rewound keeps a checkpoint at each.
     std::vector<int> checkpoints;
+    /// It also keeps others near the prompt's end, at the cost of a step each. Without that, these must be the last
+    /// first.
+    bool guesses_checkpoints = true;
 };
 
 enum class Finish {

@@ -148,9 +148,11 @@ void Roster::start(const std::shared_ptr<Job>& job, Sequence& sequence) {
 }
 
 void Roster::plan_checkpoints(Job& job) {
-    std::vector<int> hints = job.channel->request.checkpoints;
+    const Request& request = job.channel->request;
+    std::vector<int> hints = request.checkpoints;
     if (branch_point(job) > 0) hints.push_back(branch_point(job));
-    job.checkpoints = checkpoint_positions(job.tokens, hints, tokenizer_);
+    job.checkpoints =
+        request.guesses_checkpoints ? checkpoint_positions(job.tokens, hints, tokenizer_) : request.checkpoints;
     for (const PromptImage& image : job.images())
         std::erase_if(job.checkpoints, [&](int length) { return length > image.position && length < image.end(); });
     sequences_.cache().supersede(*job.sequence, job.checkpoints);

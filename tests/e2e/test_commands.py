@@ -164,6 +164,19 @@ def test_bench_times_each_combination(millrace: Millrace, tmp_path: Path, shape:
     assert "| tg4 @ d70 |" in millrace("bench", tmp_path / "twin.gguf", "-p", 0, "-n", 4, "-d", 70).stdout
 
 
+@pytest.mark.parametrize("shape", ["llama", "granitehybrid", "gemma3"])
+def test_bench_computes_its_depth_once(millrace: Millrace, tmp_path: Path, shape: str) -> None:
+    make_twin.write(tmp_path / "twin.gguf", shape, SMALL[shape])
+
+    def kernels(depth: int) -> int:
+        trace = tmp_path / "trace.json"
+        work = ("-p", 0, "-n", 2, "-d", depth, "-r", 3, "-ub", 16, "--device", "cpu", "--trace", trace)
+        millrace("bench", tmp_path / "twin.gguf", *work)
+        return len(json.loads(trace.read_text()))
+
+    assert kernels(640) == kernels(64)
+
+
 def test_logits_and_the_flags_for_diagnosis(millrace: Millrace, twin: Path, tmp_path: Path) -> None:
     ids, out, trace = tmp_path / "ids.txt", tmp_path / "out.npy", tmp_path / "trace.json"
     ids.write_bytes(b"\xef\xbb\xbf1 2\t3\r\n330")
