@@ -53,20 +53,17 @@ SharedResident declare_packed(Device& device, const WeightSource& source) {
 }
 
 void Uploader::add(const graph::Resident& weight, const graph::Resident::Piece& piece, const Range& target) {
-    const int matrix_rows = weight.rows / weight.matrices;
     const size_t tile_bytes = gpu::tile_bytes(weight.type, weight.columns);
     const std::vector<uint32_t> codebook = gpu::codebook(weight.type);
-    const size_t first = target.offset + gpu::codebook_bytes(weight.type);
-    if (!codebook.empty()) device_->write({target.buffer, target.offset, first - target.offset}, codebook.data());
-    size_t offset = first;
-    for (int row = piece.first_row; row < piece.first_row + piece.rows; offset += tile_bytes) {
+    if (!codebook.empty())
+        device_->write({target.buffer, target.offset, gpu::codebook_bytes(weight.type)}, codebook.data());
+    for (const auto [row, rows, offset] : gpu::tiles_of(weight, piece)) {
         if (filling_.size >= batch_bytes) advance();
-        if (filling_.targets.empty() || offset == first) filling_.targets.push_back({target.buffer, offset, 0});
-        const int rows = std::min(gpu::tile_rows, matrix_rows - row % matrix_rows);
+        if (filling_.targets.empty() || row == piece.first_row)
+            filling_.targets.push_back({target.buffer, target.offset + offset, 0});
         filling_.tiles.push_back({&weight, row, rows, filling_.size});
         filling_.targets.back().size += tile_bytes;
         filling_.size += tile_bytes;
-        row += rows;
     }
 }
 

@@ -43,6 +43,17 @@ bool may_draft(const Options& options) {
     return options.speculation.most_tokens > 0 && !options.all_logits && options.pooling.empty();
 }
 
+/// What `with` gives, or if that fails what `without` does, and then the reason is told after `loss`.
+std::unique_ptr<Workspace> if_possible(const std::function<std::unique_ptr<Workspace>()>& with,
+                                       const std::function<std::unique_ptr<Workspace>()>& without,
+                                       const char* loss) try {
+    return with();
+} catch (const Error& error) {
+    std::unique_ptr<Workspace> workspace = without();
+    notice(loss, error.what());
+    return workspace;
+}
+
 /// Larger steps would take memory from the model itself.
 constexpr int most_draft_rows = 512;
 
@@ -145,15 +156,15 @@ std::unique_ptr<Workspace> Runner::fit_with_assistant(const Options& options) {
     const bool may_have_one = speculation.mtp && takes_assistant(model_.file);
     const std::string path = may_have_one ? assistant_beside(model_.file.path()) : "";
     if (path.empty()) return fit_with_images(options);
-    try {
+    const auto with = [&] {
         model_.assistant = std::make_unique<models::Model>(Gguf::open(path), model_);
         return fit_with_images(options);
-    } catch (const Error& error) {
+    };
+    const auto without = [&] {
         model_.assistant.reset();
-        std::unique_ptr<Workspace> workspace = fit_with_images(options);
-        notice("the model runs without its assistant: ", error.what());
-        return workspace;
-    }
+        return fit_with_images(options);
+    };
+    return if_possible(with, without, "the model runs without its assistant: ");
 }
 
 /// An encoder that the user did not name never keeps the text model from loading.
@@ -161,20 +172,17 @@ std::unique_ptr<Workspace> Runner::fit_with_images(const Options& options) {
     const bool generates = model_.pooling == models::Pooling::None && options.pooling.empty() && !options.all_logits;
     if (!generates || !options.sees_images) return fit(model_, devices_, options);
     const std::string path = options.mmproj.empty() ? mmproj_beside(model_.file.path()) : options.mmproj;
-    try {
-        if (!path.empty()) {
-            open_vision(path, options);
-            return fit(model_, devices_, options, vision_->traits);
-        }
-    } catch (const Error& error) {
-        if (!options.mmproj.empty()) throw;
+    if (path.empty()) return fit(model_, devices_, options);
+    const auto with = [&] {
+        open_vision(path, options);
+        return fit(model_, devices_, options, vision_->traits);
+    };
+    const auto without = [&] {
         image_encoder_.reset();
         vision_.reset();
-        std::unique_ptr<Workspace> workspace = fit(model_, devices_, options);
-        notice("the model takes no images: ", error.what());
-        return workspace;
-    }
-    return fit(model_, devices_, options);
+        return fit(model_, devices_, options);
+    };
+    return options.mmproj.empty() ? if_possible(with, without, "the model takes no images: ") : with();
 }
 
 Shape Runner::shape_for(const Batch& batch, Stage stage) const {

@@ -404,10 +404,11 @@ void Workspace::write_image_rows(const Batch& batch, const Shape& shape) {
     float* row = rows.data();
     for (const BatchEntry& run : batch) {
         for (int position = run.position; position < run.end(); position++, row += size) {
-            if (const PromptImage* image = run.image_at(position))
-                std::memcpy(row, image->tile->features.data() + (position - image->position) * row_bytes, row_bytes);
-            else
-                row[features] = 1;
+            const PromptImage* image = run.image_at(position);
+            row[features] = image != nullptr ? 0 : 1;
+            if (image == nullptr) continue;
+            require(image->tile->features.data() != nullptr, "a step has an image that is not encoded");
+            std::memcpy(row, image->tile->features.data() + (position - image->position) * row_bytes, row_bytes);
         }
     }
     for (const auto& [device, resident] : image_rows_) write_start(*resident, std::as_bytes(std::span(rows)));

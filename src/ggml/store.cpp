@@ -102,20 +102,14 @@ void Store::release(Address address, size_t bytes, bool only_in_place) {
 }
 
 std::vector<std::byte> Store::unpacked(const graph::Resident& weight) {
-    const int matrix_rows = weight.rows / weight.matrices;
     const size_t row_bytes = bytes_of(weight.type, weight.columns);
     std::vector<std::byte> original(weight.rows * row_bytes);
     for (const graph::Resident::Piece& piece : weight.pieces) {
         std::vector<std::byte> tiles(piece.range.size);
         device_->read(piece.range, tiles.data());
         device_->synchronize();
-        size_t offset = gpu::codebook_bytes(weight.type);
-        for (int row = piece.first_row; row < piece.first_row + piece.rows;) {
-            const int rows = std::min(gpu::tile_rows, matrix_rows - row % matrix_rows);
+        for (const auto [row, rows, offset] : gpu::tiles_of(weight, piece))
             gpu::unpack_tile(weight.type, weight.columns, &tiles[offset], rows, &original[row * row_bytes]);
-            offset += gpu::tile_bytes(weight.type, weight.columns);
-            row += rows;
-        }
     }
     return original;
 }

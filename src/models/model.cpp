@@ -164,7 +164,7 @@ Tensor Model::head(StepBuilder& step, const Tensor& hidden) const {
 
 bool Model::has_mtp() const {
     const bool has_block = file.find(cat("blk.", layers, ".nextn.eh_proj.weight")) != nullptr;
-    return assistant || (has_block && architecture.mtp == qwen35_mtp);
+    return assistant || (has_block && architecture.mtp_is_in_file);
 }
 
 Prediction Model::predict_further(StepBuilder& step, const Tensor& hidden, MtpWork work) const {

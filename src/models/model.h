@@ -36,6 +36,7 @@ struct Architecture {
     Tensor (*head)(const Network& network, const Tensor& hidden);
     /// See Model::predict_further. Null if it has no such head.
     Prediction (*mtp)(const Network& network, const Tensor& hidden, MtpWork work) = nullptr;
+    bool mtp_is_in_file = false;  ///< and not in an assistant
 };
 
 /// A model file as the engine sees it. It holds nothing of any device. One thread builds its graphs at a time.

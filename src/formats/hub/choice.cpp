@@ -67,9 +67,10 @@ std::string base_name(const std::string& stem) {
     return name;
 }
 
-/// Of the companions with `mark` in their name, those that are named for the model come first, and then `quants`.
+/// Of the companions with `mark` in their name, at its start if it `leads`, those that are named for the model come
+/// first, and then `quants`.
 std::string choose_companion(const std::vector<std::string>& paths, const std::string& model, std::string_view mark,
-                             std::initializer_list<std::string_view> quants) {
+                             bool leads, std::initializer_list<std::string_view> quants) {
     const std::string base = base_name(model_stem(model));
     // Another model of the same shape could load an encoder, and would see nonsense.
     const bool is_alone =
@@ -78,7 +79,7 @@ std::string choose_companion(const std::vector<std::string>& paths, const std::s
     for (const std::string& path : paths) {
         std::string name = upper_case(split(path, '/').back());
         const size_t at = name.find(mark);
-        if (at == std::string::npos || !name.ends_with(".GGUF") || (at > 0 && mark == "MTP")) continue;
+        if (at == std::string::npos || !name.ends_with(".GGUF") || (at > 0 && leads)) continue;
         const bool is_named = base_name(model_stem(name.erase(at == 0 ? 0 : at - 1, mark.size() + 1))) == base;
         const auto* quant = std::ranges::find_if(quants, [&](auto one) { return mentions(name, one); });
         if (is_named || is_alone) ranked.emplace(!is_named, quant - quants.begin(), path);
@@ -117,11 +118,11 @@ GgufChoice choose_gguf(const std::vector<std::string>& paths, const std::string&
 }
 
 std::string choose_mmproj(const std::vector<std::string>& paths, const std::string& model) {
-    return choose_companion(paths, model, "MMPROJ", {"F16", "BF16"});
+    return choose_companion(paths, model, "MMPROJ", false, {"F16", "BF16"});
 }
 
 std::string choose_assistant(const std::vector<std::string>& paths, const std::string& model) {
-    return choose_companion(paths, model, "MTP", {"Q8_0", "Q4_K_M", "Q4_0", "F16", "BF16"});
+    return choose_companion(paths, model, "MTP", true, {"Q8_0", "Q4_K_M", "Q4_0", "F16", "BF16"});
 }
 
 std::string list_ggufs(const std::vector<std::string>& paths) {

@@ -177,6 +177,16 @@ std::vector<uint32_t> codebook(Type type) {
 
 size_t tile_bytes(Type type, int columns) { return 4 * static_cast<size_t>(WeightLayout(type, columns).tile_words); }
 
+std::vector<TilePlace> tiles_of(const graph::Resident& weight, const graph::Resident::Piece& piece) {
+    const int matrix_rows = weight.rows / weight.matrices;
+    const size_t bytes = tile_bytes(weight.type, weight.columns);
+    std::vector<TilePlace> tiles;
+    size_t offset = codebook_bytes(weight.type);
+    for (int row = piece.first_row; row < piece.first_row + piece.rows; row += tiles.back().rows, offset += bytes)
+        tiles.push_back({row, std::min(tile_rows, matrix_rows - row % matrix_rows), offset});
+    return tiles;
+}
+
 void pack_tile(Type type, int columns, const std::byte* rows, int row_count, std::byte* tile) {
     const WeightLayout layout(type, columns);
     const size_t row_bytes = bytes_of(type, columns);

@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <vector>
 
-#include "quant/type.h"
+#include "graph/tensor.h"
 
 namespace millrace::gpu {
 
@@ -17,6 +17,14 @@ size_t codebook_bytes(Type type);
 
 /// A multiple of 128.
 size_t tile_bytes(Type type, int columns);
+
+/// Rows of a weight that share a tile, and where that lies in their piece.
+struct TilePlace {
+    int first_row;
+    int rows;
+    size_t offset;
+};
+std::vector<TilePlace> tiles_of(const graph::Resident& weight, const graph::Resident::Piece& piece);
 
 /// Repacks up to `tile_rows` rows from the file's layout, without loss. Missing rows become zeros.
 void pack_tile(Type type, int columns, const std::byte* rows, int row_count, std::byte* tile);
