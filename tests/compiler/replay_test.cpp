@@ -193,5 +193,23 @@ TEST_F(Plans, ALongKernelIsSpreadOverSubmissions) {
     EXPECT_GE(slow.counts.submissions, 3);
 }
 
+TEST_F(Plans, ALongKernelIsCutOnlyIntoWholeWaves) {
+    Capabilities measured = without(device->info().capabilities, {.matrix = true});
+    measured.flops = 1e11;
+    measured.compute_units = 50;
+    std::vector<uint32_t> groups;
+    const auto note = [&](std::vector<Command>& commands) {
+        for (const Command& command : commands) groups.push_back(command.groups_x);
+    };
+    FaultyDevice gpu(open_device("vulkan"), {.capabilities = measured, .edit_commands = note});
+    Fixture f(gpu);
+    const check::Batch batch(f, {{{0, 250}}, 0, 1 << 11});
+    f.keep(graph::Attention{2, 2, 64, 64, 0.3F},
+           {f.input(250, 128), batch.cache(2, 64, 0, true), batch.cache(2, 64, 0, true), batch.row_info, batch.pages});
+    Executor executor;
+    EXPECT_EQ(failure_of(f, executor, check::tolerance::attention), "");
+    EXPECT_EQ(groups, (std::vector<uint32_t>{200, 200, 100}));
+}
+
 }  // namespace
 }  // namespace millrace::test

@@ -413,5 +413,34 @@ TEST(Idling, PreparesTheKernelsOfLaterSteps) {
     EXPECT_EQ(kernels(), prepared);
 }
 
+TEST(Idling, KeepsNoRequestWaitingForTheCompiler) {
+    if (!have_backend("vulkan")) return;
+    std::atomic<bool> is_held = false;
+    std::atomic<bool> is_compiling = false;
+    const auto hold = [&](Source& /*source*/) {
+        if (!is_held) return;
+        is_compiling = true;
+        is_compiling.notify_all();
+        is_held.wait(true);
+    };
+    Rig rig{.faults = {{"vulkan", {.kind = DeviceKind::Discrete, .edit_source = hold}}}};
+    engine::Scheduler scheduler(TinyModel{}.build(), rig.with({.context = 256, .sequences = 2, .batch = 8}));
+    const auto ask = [&] {
+        engine::Request request = request_for(random_tokens(3, 1), 1);
+        request.reuse = false;
+        return answer_of(scheduler, request).text;
+    };
+    const std::string first = ask();
+    scheduler.when_idle([](engine::Runner& runner) { runner.executor().wait_for_precompiling(); });
+    is_held = true;
+    scheduler.prepare_when_idle();
+    is_compiling.wait(false);
+    auto second = std::async(std::launch::async, ask);
+    EXPECT_EQ(second.wait_for(std::chrono::seconds(30)), std::future_status::ready);
+    is_held = false;
+    is_held.notify_all();
+    EXPECT_EQ(second.get(), first);
+}
+
 }  // namespace
 }  // namespace millrace::test
