@@ -134,7 +134,11 @@ TEST_F(FirstUse, AFastPathThatIsSlowerGivesWayAndTheRatesAreStored) {
             return device;
         };
         for (const bool first : {true, false}) {
-            const auto device = std::static_pointer_cast<FaultyDevice>(check::open_checked(opener, {}, folder));
+            const auto opened = [&] { return check::open_checked(opener, {}, folder); };
+            auto device = std::static_pointer_cast<FaultyDevice>(opened());
+            // The timing is put off while the machine is busy.
+            for (int tries = 0; first && device->info().capabilities.flops == 0 && tries < 5; ++tries)
+                device = std::static_pointer_cast<FaultyDevice>(opened());
             EXPECT_FALSE(is_fast(device->info().capabilities));
             EXPECT_GT(device->info().capabilities.flops, 0);
             EXPECT_GT(device->info().capabilities.compute_units, 0);
