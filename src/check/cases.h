@@ -48,6 +48,8 @@ Cases probe_cases();
 
 // Builders that the cases share with the timings and the probes.
 
+/// An overflow is reported because its NaN reaches the logits, but neither Vulkan nor WGSL promises to keep one.
+Case nan_case();
 Case matmul_case(Type type, int outputs, int inputs, int rows);
 /// Of weights whose scales are subnormal halves.
 Case small_scales_case(Type type, int rows);

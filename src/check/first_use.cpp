@@ -10,7 +10,6 @@
 #include "check/calibration.h"
 #include "check/cases.h"
 #include "check/fragment_probe.h"
-#include "check/nan_probe.h"
 #include "device/stored_finding.h"
 
 namespace millrace::check {
@@ -58,8 +57,7 @@ std::string first_failure(Device& device) {
         const Outcome outcome = run_case(probe, device, executor);
         if (!outcome.failure.empty()) return cat(outcome.name, ": ", outcome.failure);
     }
-    const std::string lost = where_nan_is_lost(device, executor);
-    return lost.empty() ? lost : cat("a NaN is lost in ", lost, ", so an overflow would go unnoticed");
+    return "";
 }
 
 /// The path that was measured to be faster is taken, provided that it is right.

@@ -134,7 +134,23 @@ Tensor sampling_rows(Fixture& fixture, int rows, const std::vector<graph::Sampli
     return fixture.resident(Type::I32, rows, sizeof(graph::Sampling) / 4, all);
 }
 
+Case nan_case() {
+    return {"NaN through a feed-forward network, a soft cap and the KV cache", tolerance::half, [](Fixture& f) {
+                constexpr int width = 64;
+                std::vector<float> values = f.uniform(width, -1, 1);
+                values[0] = NAN;
+                const Tensor x = f.resident(Type::F32, 1, width, values);
+                const Tensor hidden = silu(matmul(f.weight(Type::Q8_0, width, width), x));
+                f.keep(graph::Matmul{}, {f.weight(Type::Q8_0, width, width), hidden});
+                f.keep(Unary{Unary::Kind::Softcap, 30}, {x});
+                const Tensor row_info = f.resident(Type::I32, 1, 4, std::vector<int32_t>(4));
+                f.graph.add(graph::CacheWrite{width}, {x, row_info, f.resident(Type::I32, 1, 1, std::vector{0})},
+                            {f.output(graph::page_size, width, Type::F16)});
+            }};
+}
+
 void add_row_cases(Cases& cases) {
+    cases.push_back(nan_case());
     add_lookups(cases);
     add_elementwise(cases);
     add_norms(cases);

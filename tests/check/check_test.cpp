@@ -8,7 +8,6 @@
 #include "base/os.h"
 #include "check/first_use.h"
 #include "check/fragment_probe.h"
-#include "check/nan_probe.h"
 #include "support/devices.h"
 #include "support/faulty_device.h"
 
@@ -159,13 +158,8 @@ TEST_F(FirstUse, ABusyGpuIsTimedAnotherTime) {
     EXPECT_GT(flops({}), 0);
 }
 
-TEST(NanProbe, PassesOnEveryBackEndAndSeesAClampThatDropsNan) {
-    for (const std::string& backend : gpu_backends()) {
-        if (!have_backend(backend)) return;
-        const auto device = open_device(backend);
-        compiler::Executor executor;
-        EXPECT_EQ(check::where_nan_is_lost(*device, executor), "") << backend;
-    }
+TEST(Check, SeesAClampThatDropsNan) {
+    if (!have_backend("webgpu")) return;
     const auto drop_nan = [](Source& source) {
         const std::string pack = "pack2x16float(vec2";
         for (size_t at = 0; (at = source.text.find(pack)) != std::string::npos;)
@@ -176,8 +170,9 @@ TEST(NanProbe, PassesOnEveryBackEndAndSeesAClampThatDropsNan) {
             "    return pack2x16float(select(v, vec2(0.0), is_nan));\n}\n";
     };
     FaultyDevice device(open_device("webgpu"), {.edit_source = drop_nan});
-    compiler::Executor executor;
-    EXPECT_EQ(check::where_nan_is_lost(device, executor), "the KV cache");
+    std::string failure;
+    check::check_operators(device, {"NaN through"}, [&](const check::Outcome& outcome) { failure = outcome.failure; });
+    EXPECT_TRUE(failure.contains("cache_write")) << failure;
 }
 
 TEST_F(FirstUse, ADeviceThatIsAlwaysWrongIsRefused) {

@@ -1,5 +1,7 @@
 #include "kernels/gpu/fused.h"
 
+#include <bit>
+#include <limits>
 #include <numbers>
 
 namespace millrace::gpu {
@@ -38,10 +40,23 @@ F32 binary(const Binary& op, F32 x, F32 y) {
     return x * y;
 }
 
+/// Whether the float with these bits is above a positive limit. A comparison of floats would do, but where the API
+/// promises nothing about NaN, NVIDIA's compiler turns that and its select into a minimum, which drops NaN.
+Bool exceeds(U32 bits, float limit) {
+    const auto least = std::bit_cast<uint32_t>(limit) + 1;
+    return bits - least <= std::bit_cast<uint32_t>(std::numeric_limits<float>::infinity()) - least;
+}
+
 /// exp(x), which stays finite, and keeps NaN.
-F32 bounded_exp(F32 x) { return exp(select(x > 80.0F, 80.0F, x)); }
+F32 bounded_exp(F32 x) { return exp(select(exceeds(bits_of(x), 80), 80.0F, x)); }
 
 }  // namespace
+
+F32 clamped(F32 x, float limit) {
+    constexpr uint32_t sign = 0x80000000U;
+    const U32 bits = bits_of(x);
+    return as_float(select(exceeds(bits & ~sign, limit), (bits & sign) | std::bit_cast<uint32_t>(limit), bits));
+}
 
 F32 sigmoid(F32 x) { return 1.0F / (bounded_exp(-x) + 1.0F); }
 

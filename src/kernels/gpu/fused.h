@@ -5,6 +5,8 @@
 
 namespace millrace::gpu {
 
+/// To ±limit. Unlike min and max, this keeps NaN, so that a fault shows in the logits.
+F32 clamped(F32 x, float limit);
 F32 sigmoid(F32 x);
 F32 softcap(F32 x, float limit);
 

@@ -1,14 +1,12 @@
 #include "kernels/gpu/attention/kv_cache.h"
 
 #include "base/half.h"
+#include "kernels/gpu/fused.h"
 
 namespace millrace::gpu {
 namespace {
 
 using quant::CacheLayout;
-
-/// Unlike min and max, this keeps NaN, so that a fault shows in the logits.
-F32 clamped(F32 x, float limit) { return select(x > limit, limit, select(x < -limit, -limit, x)); }
 
 /// A block as CacheLayout::write rounds it.
 struct Rounded {
