@@ -38,4 +38,7 @@ struct ArmFeatures {
 
 ArmFeatures arm_features();
 
+/// Asks Linux to let this process use AMX's tile registers. False if it may not.
+bool enable_amx();
+
 }  // namespace millrace::os
