@@ -65,6 +65,7 @@ struct ThreadPool::Shared {
     std::atomic<bool> stopping = false;
     std::atomic<Clock::time_point> awake_until;
     std::exception_ptr failure;
+    std::function<void(int64_t)> idle_task;
     std::vector<std::thread> workers;
 
     ~Shared() {
@@ -72,6 +73,26 @@ struct ThreadPool::Shared {
         epoch += 2;
         epoch.notify_all();
         for (std::thread& worker : workers) worker.join();
+    }
+
+    void end_idle_loop() {
+        if (epoch % 2 == 0) return;
+        next = count;
+        close();
+    }
+
+    void open(int64_t tasks, const void* self, void (*caller)(const void*, int64_t)) {
+        count = tasks;
+        task = self;
+        call = caller;
+        next = 0;
+        ++epoch;
+        epoch.notify_all();
+    }
+
+    void close() {
+        ++epoch;
+        for (uint32_t left = joined; left != 0;) left = await_change(joined, left, awake_until);
     }
 
     void drain() {
@@ -107,21 +128,26 @@ int ThreadPool::size() const { return static_cast<int>(shared_->workers.size()) 
 
 void ThreadPool::stay_awake() { shared_->awake_until = Clock::now() + awake_time; }
 
+void ThreadPool::while_idle(int64_t count, std::function<void(int64_t)> task) {
+    Shared& shared = *shared_;
+    if (shared.workers.empty() || shared.busy.exchange(true)) return;
+    shared.end_idle_loop();
+    shared.idle_task = std::move(task);
+    shared.open(count, &shared,
+                [](const void* self, int64_t index) { static_cast<const Shared*>(self)->idle_task(index); });
+    shared.busy = false;
+}
+
 void ThreadPool::run(int64_t count, const void* task, void (*call)(const void*, int64_t)) {
     Shared& shared = *shared_;
     if (count <= 1 || shared.workers.empty() || shared.busy.exchange(true)) {
         for (int64_t index = 0; index < count; ++index) call(task, index);
         return;
     }
-    shared.count = count;
-    shared.task = task;
-    shared.call = call;
-    shared.next = 0;
-    ++shared.epoch;
-    shared.epoch.notify_all();
+    shared.end_idle_loop();
+    shared.open(count, task, call);
     shared.drain();
-    ++shared.epoch;
-    for (uint32_t left = shared.joined; left != 0;) left = await_change(shared.joined, left, shared.awake_until);
+    shared.close();
 
     const std::exception_ptr failure = std::exchange(shared.failure, nullptr);
     shared.failed = false;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 
 namespace millrace {
@@ -29,6 +30,10 @@ public:
     void for_each(int64_t count, const Task& task) {
         run(count, &task, [](const void* self, int64_t index) { (*static_cast<const Task*>(self))(index); });
     }
+
+    /// Starts a loop on the other threads, and returns at once. The next loop ends it, so any of its tasks may never
+    /// run. They must not throw.
+    void while_idle(int64_t count, std::function<void(int64_t)> task);
 
 private:
     struct Shared;

@@ -5,6 +5,7 @@
 
 #include "base/os.h"
 #include "compiler/footprint.h"
+#include "compiler/forecast.h"
 #include "compiler/precompiler.h"
 #include "compiler/profile.h"
 #include "compiler/recorder.h"
@@ -12,6 +13,7 @@
 #include "compiler/transfers.h"
 #include "compiler/verifier.h"
 #include "drivers/cpu/cpu.h"
+#include "kernels/cpu/kernels.h"
 
 namespace millrace::compiler {
 
@@ -101,7 +103,9 @@ struct Executor::State {
                 const double start = now();
                 time_since(start, *segment.device, "transfer", transfers.deliver(plan, arena, segment));
             }
+            auto likely = likely_weights(plan, arena, segment);
             submit(plan, segment, (*kept.recorded)[index]);
+            if (!likely.empty()) cpu::prefetch_while_idle(std::move(likely), cpu::pool_of(*segment.device));
             if (segment.meanwhile) segment.device->signal();
             if (is_host(*segment.device) && index + 1 < plan.segments.size() &&
                 plan.segments[index + 1].device->info().kind == DeviceKind::Discrete) {

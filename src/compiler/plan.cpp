@@ -101,6 +101,8 @@ void place_barriers(std::vector<Task>& steps) {
 Plan make_plan(const graph::Graph& graph, const Options& options) {
     Plan plan{.graph = std::make_unique<graph::Graph>(graph)};
     plan.segments = partition(*plan.graph, options);
+    // A router that shares its kernel with a guess may add its sums in another order than it does for a prompt.
+    if (!options.deterministic) add_forecasts(plan);
     const std::vector<size_t> last = last_segments(plan);
     for (size_t index = 0; index < plan.segments.size(); ++index) {
         Segment& segment = plan.segments[index];

@@ -49,6 +49,13 @@ struct Transfer {
     size_t size = 0;
 };
 
+/// The weights that the CPU's next segment reads.
+struct Forecast {
+    std::vector<graph::Tensor> dense;
+    std::vector<graph::Tensor> experts;
+    graph::Tensor ids;  ///< a guess at the experts that it will use, which is among the arrivals; absent without one
+};
+
 /// Consecutive work on one device.
 struct Segment {
     Device* device = nullptr;
@@ -58,6 +65,7 @@ struct Segment {
     bool meanwhile = false;
     std::vector<graph::Node> nodes;
     std::vector<Task> steps;
+    Forecast forecast;  ///< only on the CPU
 };
 
 /// A place in a device's arena.
@@ -88,6 +96,9 @@ Plan make_plan(const graph::Graph& graph, const Options& options);
 
 /// Cuts the nodes into segments, in which each operand is on the segment's device, and leaves their steps empty.
 std::vector<Segment> partition(graph::Graph& graph, const Options& options);
+
+/// In decoding, gives each segment of the CPU's a forecast of its next, and adds the nodes that guess its experts.
+void add_forecasts(Plan& plan);
 
 /// Whether a GPU kernel can read this weight in the CPU's layout.
 bool can_stream(const graph::Resident& weight);

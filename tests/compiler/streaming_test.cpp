@@ -1,8 +1,13 @@
 // The CPU's weights and KV caches on their way through a GPU.
 
+#include <cstring>
+
 #include "base/cat.h"
 #include "common.h"
+#include "compiler/forecast.h"
 #include "compiler/plan.h"
+#include "compiler/recorder.h"
+#include "compiler/transfers.h"
 #include "lang/kernel.h"
 
 namespace millrace::test {
@@ -157,6 +162,44 @@ TEST_F(Streaming, TheGpuRunsASharedExpertWhileTheCpuRunsTheOthers) {
     ASSERT_EQ(plan.segments.size(), 4U);
     EXPECT_TRUE(plan.segments[1].meanwhile);
     EXPECT_EQ(plan.segments[2].nodes.size(), 3U) << "the activation stays with the weights";
+}
+
+TEST_F(Streaming, TheNextLayersExpertsAreForecastFromThisLayersInput) {
+    constexpr int experts = 16;
+    Fixture f(*gpu);
+    const Tensor x = f.input(1, 64);
+    std::vector<Tensor> stacks;
+    Tensor chosen;
+    for (int layer = 0; layer < 2; ++layer) {
+        const graph::Routing routing = route(matmul(f.weight(Type::F32, experts, 64), x) + f.input(1, experts), 3);
+        stacks.push_back(host_weight(f, Type::Q8_0, 64, 64, experts));
+        f.keep(graph::Combine{}, {expert_matmul(stacks.back(), x, routing.ids), routing.weights});
+        chosen = f.keep(graph::Copy{}, {routing.ids});
+    }
+    Executor executor({.poison = true});
+    EXPECT_EQ(failure_of(f, executor, check::tolerance::matmul), "");
+
+    // Both routers have the same input, so the guess is exact.
+    const compiler::Plan plan = compiler::make_plan(f.graph, {});
+    const auto first = std::ranges::find_if(plan.segments, [](const auto& at) { return bool(at.forecast.ids); });
+    ASSERT_NE(first, plan.segments.end());
+    compiler::Arena arena;
+    arena.grow(plan.arena);
+    compiler::Pipelines pipelines("", false);
+    compiler::Counters counters;
+    ThreadPool pool(1);
+    const compiler::Recorded recorded = record(plan, arena, pipelines, pool, {}, counters);
+    for (const compiler::Submission& submission : recorded.front()) gpu->submit(submission.recording);
+    compiler::Transfers().deliver(plan, arena, *first);
+    const auto likely = likely_weights(plan, arena, *first);
+    ASSERT_EQ(likely.size(), 3U);
+    std::array<int32_t, 3> ids{};
+    std::memcpy(ids.data(), f.read(chosen).data(), sizeof ids);
+    const Range stack = arena.locate(plan, stacks[1].value);
+    for (size_t rank = 0; rank < ids.size(); ++rank) {
+        EXPECT_EQ(likely[rank].size(), stack.size / experts);
+        EXPECT_EQ(likely[rank].data(), stack.buffer->host() + stack.offset + ids[rank] * likely[rank].size());
+    }
 }
 
 }  // namespace

@@ -32,6 +32,21 @@ TEST(ThreadPool, SleepsWhenIdleAndWakesAllItsThreads) {
     }
 }
 
+TEST(ThreadPool, AnIdleLoopRunsUnattendedAndGivesWayToTheNextLoop) {
+    ThreadPool pool(3);
+    for (int round = 0; round < 50; ++round) {
+        std::atomic<int64_t> done = 0;
+        pool.while_idle(INT64_MAX / 2, [&](int64_t) { ++done; });
+        while (done < 10) std::this_thread::yield();
+        std::vector<int> calls(20);
+        pool.for_each(calls.size(), [&](int64_t i) { ++calls[i]; });
+        ASSERT_EQ(calls, std::vector(calls.size(), 1));
+        const int64_t at_end = done;
+        std::this_thread::sleep_for(std::chrono::microseconds(200));
+        ASSERT_EQ(done, at_end);
+    }
+}
+
 TEST(ThreadPool, PassesOnAnExceptionAndGoesOnWorking) {
     ThreadPool pool(3);
     EXPECT_THROW(pool.for_each(100, [](int64_t i) { require<UsageError>(i < 50, "too large"); }), UsageError);
