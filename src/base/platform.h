@@ -38,7 +38,4 @@ struct ArmFeatures {
 
 ArmFeatures arm_features();
 
-/// Asks Linux to let this process use AMX's tile registers. False if it may not.
-bool enable_amx();
-
 }  // namespace millrace::os

@@ -110,17 +110,6 @@ TEST_F(CpuKernels, ARowOfAMatmulHasTheSameBitsAloneAndInALongBatch) {
     }
 }
 
-TEST_F(CpuKernels, AmxGivesTheBitsOfAvx512) {
-    if (cpu::instruction_sets().front() != "amx") GTEST_SKIP() << "this processor has no AMX";
-    for (const TypeInfo& type : weight_types()) {
-        Fixture fixture(*device, type.bytes);
-        const int columns = type.block * (1 + fixture.below(2000 / type.block));
-        fixture.keep(graph::Matmul{}, {fixture.weight(type.type, 20 + fixture.below(300), columns),
-                                       fixture.input(8 + fixture.below(300), columns)});
-        EXPECT_TRUE(run(fixture, "amx", five) == run(fixture, "avx512", one)) << type.name;
-    }
-}
-
 TEST_F(CpuKernels, RoundingDoesNotHideAnActivationThatIsNotFinite) {
     for (const float broken : {NAN, INFINITY}) {
         Fixture fixture(*device);

@@ -6,8 +6,6 @@
 
 #if defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
-#elif defined(__x86_64__) && defined(__linux__)
-#include <sys/syscall.h>
 #endif
 
 namespace millrace::os {
@@ -27,17 +25,6 @@ ArmFeatures arm_features() {
     return {dotprod, dotprod && has(AT_HWCAP, HWCAP_ASIMDHP) && has(AT_HWCAP2, HWCAP2_I8MM | HWCAP2_BF16)};
 #else
     return {};
-#endif
-}
-
-bool enable_amx() {
-#if defined(__x86_64__) && defined(__linux__)
-    constexpr int request_permission = 0x1023;  // ARCH_REQ_XCOMP_PERM
-    constexpr int tile_data = 18;               // XFEATURE_XTILEDATA
-    static const bool is_enabled = syscall(SYS_arch_prctl, request_permission, tile_data) == 0;
-    return is_enabled;
-#else
-    return false;
 #endif
 }
 

@@ -224,55 +224,39 @@ HWY_NOINLINE void expand(const PanelLayout& shared, const PanelSource& source, i
 
 /// Passes all lines over a panel, and meanwhile fetches the next one's weights a little at a time.
 template <Form F>
-class VectorPass {
-public:
-    /// It writes the sums of a whole multiple of this many lines.
-    static constexpr int lines_at_once = 2;
-
-    explicit VectorPass(std::span<const Line> lines) : lines_(lines) {}
-
-    /// Before the panels of these slices.
-    void take_slices(int first, int /*slices*/) { first_slice_ = first; }
-
-    void multiply(const Panel<F>& panel, int slices, const PanelSource& next, float* sums) const {
-        const int count = static_cast<int>(lines_.size());
-        const int share = round_up(divide_up(next.bytes, divide_up(count, panel_lines)), cache_line);
-        for (int line = 0, fetched = 0; line < count; fetched += share) {
-            for (int strip = 0; strip < panel_strips && fetched < next.bytes; strip += tile_strips) {
-                prefetch(next.records[strip], fetched, share);
-            }
-            const bool full = count - line >= panel_lines - 1;
-            (full ? multiply_panel<F, panel_lines> : multiply_panel<F, 2>)(panel, first_slice_, slices, &lines_[line],
-                                                                           &lines_.back(), sums + line * panel_rows);
-            line += full ? panel_lines : 2;
+void pass_lines(const Panel<F>& panel, int first_slice, int slices, std::span<const Line> lines,
+                const PanelSource& next, float* sums) {
+    const int count = static_cast<int>(lines.size());
+    const int share = round_up(divide_up(next.bytes, divide_up(count, panel_lines)), cache_line);
+    for (int line = 0, fetched = 0; line < count; fetched += share) {
+        for (int strip = 0; strip < panel_strips && fetched < next.bytes; strip += tile_strips) {
+            prefetch(next.records[strip], fetched, share);
         }
+        const bool full = count - line >= panel_lines - 1;
+        (full ? multiply_panel<F, panel_lines> : multiply_panel<F, 2>)(panel, first_slice, slices, &lines[line],
+                                                                       &lines.back(), sums + line * panel_rows);
+        line += full ? panel_lines : 2;
     }
-
-private:
-    std::span<const Line> lines_;
-    int first_slice_ = 0;
-};
+}
 
 /// The sums are kept apart from the result, whose rows, often a power of two apart, would share a few cache sets.
 thread_local Scratch sums_scratch;
 
-template <Form F, class Pass>
+template <Form F>
 void multiply_panels(const MatmulJob& product, void (*expand)(const PanelLayout&, const PanelSource&, int, Panel<F>&)) {
-    const size_t lines = round_up(product.lines.size(), Pass::lines_at_once);
+    const size_t lines = product.lines.size() + 1;
     const size_t size = round_up(product.rows, panel_rows) * lines;
     auto* sums = sums_scratch.get<float>(size);
     std::memset(sums, 0, size * sizeof(float));
     const int all_slices = product.layout->columns / slice_columns;
     Panel<F> panel;
-    Pass pass(product.lines);
     for (int first = 0; first < all_slices; first += panel_slices) {
-        pass.take_slices(first, std::min(panel_slices, all_slices - first));
         for (int row = 0; row < product.rows; row += panel_rows) {
             const PanelSource source(product, row, first);
             const PanelSource next = row + panel_rows < product.rows ? PanelSource(product, row + panel_rows, first)
                                                                      : PanelSource(product, 0, first + source.slices);
             expand(*product.layout, source, row, panel);
-            pass.multiply(panel, source.slices, next, sums + row * lines);
+            pass_lines<F>(panel, first, source.slices, product.lines, next, sums + row * lines);
         }
     }
     for (const Line& line : product.lines) {
@@ -284,7 +268,7 @@ void multiply_panels(const MatmulJob& product, void (*expand)(const PanelLayout&
     }
 }
 
-template <template <Form> class Pass, Form F>
+template <Form F>
 bool multiply_as(const Form& form, const MatmulJob& product) {
     if (form != F) return false;
     // A grid waits for arithmetic rather than memory.
@@ -292,21 +276,20 @@ bool multiply_as(const Form& form, const MatmulJob& product) {
         stream_one<F>(product);
     } else if (F.grid_width > 0 || product.lines.size() > stream_lines) {
         constexpr Form expanded = F.expanded();
-        multiply_panels<expanded, Pass<expanded>>(product, expand<F, expanded>);
+        multiply_panels<expanded>(product, expand<F, expanded>);
     } else if constexpr (F.grid_width == 0) {
         stream<F>(product);
     }
     return true;
 }
 
-template <template <Form> class Pass, Form... Forms>
+template <Form... Forms>
 void multiply_as_one_of(const MatmulJob& product) {
     const Form form = form_of(*product.layout);
-    if (!(multiply_as<Pass, Forms>(form, product) || ...))
+    if (!(multiply_as<Forms>(form, product) || ...))
         fail("the CPU has no product for ", info(product.layout->type).name);
 }
 
-template <template <Form> class Pass>
 void multiply_codes(const MatmulJob& product) {
     constexpr Form iq4{.bits = 8, .span = 32, .table = true};
     constexpr Form mxfp4{.bits = 5, .span = 32, .table = true};
@@ -318,7 +301,7 @@ void multiply_codes(const MatmulJob& product) {
     constexpr Form iq2_s{.bits = 7, .span = 16, .table = true, .grid_width = 8, .high_bits = 2, .signs = true};
     constexpr Form iq3_xxs{.bits = 7, .span = 32, .table = true, .grid_width = 4, .signs = true};
     constexpr Form iq3_s{.bits = 5, .span = 32, .table = true, .grid_width = 4, .high_bits = 1, .signs = true};
-    multiply_as_one_of<Pass, Form{2, 16, true}, Form{3, 16}, Form{4, 32}, Form{4, 32, true}, Form{5, 32},
-                       Form{5, 32, true}, Form{6, 16}, Form{8, 32}, iq4, mxfp4, nvfp4, iq1_s, iq1_m, iq2_xxs, iq2_xs,
-                       iq2_s, iq3_xxs, iq3_s>(product);
+    multiply_as_one_of<Form{2, 16, true}, Form{3, 16}, Form{4, 32}, Form{4, 32, true}, Form{5, 32}, Form{5, 32, true},
+                       Form{6, 16}, Form{8, 32}, iq4, mxfp4, nvfp4, iq1_s, iq1_m, iq2_xxs, iq2_xs, iq2_s, iq3_xxs,
+                       iq3_s>(product);
 }

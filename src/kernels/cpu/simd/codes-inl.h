@@ -256,9 +256,6 @@ public:
         }
     }
 
-    /// All quads at once, by their sum.
-    HWY_INLINE void add_all(Ints products) { total_ += products; }
-
     /// All quads of span `index`, for two rows of activations: this sum's and `other`'s. Needs `has_i8mm`.
     HWY_INLINE void add_two_rows(SpanSum& other, const Span<F>& span, const Slice& x, const Slice& other_x, int index) {
         const hn::Repartition<int64_t, decltype(floats)> pairs;

@@ -49,9 +49,6 @@ namespace {
 namespace usual {
 constexpr bool has_vnni = HWY_TARGET == HWY_AVX3_DL;
 #include "kernels/cpu/simd/table-inl.h"
-#if HWY_TARGET == HWY_AVX3_DL && HWY_OS_LINUX
-#include "kernels/cpu/simd/amx-inl.h"
-#endif
 }  // namespace usual
 
 // Highway has no target for AVX2 with VNNI.
@@ -82,10 +79,6 @@ std::vector<Choice> choices() {
         __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512vbmi2") &&
         __builtin_cpu_supports("avx512bitalg") && __builtin_cpu_supports("avx512vpopcntdq") &&
         __builtin_cpu_supports("gfni")) {
-#if HWY_OS_LINUX
-        if (__builtin_cpu_supports("amx-int8") && os::enable_amx())
-            found.push_back({"amx", &N_AVX3_DL::usual::amx_table});
-#endif
         found.push_back({"avx512", &N_AVX3_DL::usual::table});
     }
 #endif

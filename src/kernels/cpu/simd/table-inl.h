@@ -7,21 +7,6 @@
 #include "kernels/cpu/simd/code_matmul-inl.h"
 // clang-format on
 
-constexpr Simd table{quantize,
-                     multiply_codes<VectorPass>,
-                     multiply_floats,
-                     attend_many,
-                     attend_one,
-                     merge_segments,
-                     unary,
-                     binary,
-                     norm,
-                     rotate,
-                     hadamard,
-                     add_scaled,
-                     add_product,
-                     narrow,
-                     largest,
-                     dot,
-                     scan,
-                     delta_rule};
+constexpr Simd table{
+    quantize, multiply_codes, multiply_floats, attend_many, attend_one, merge_segments, unary, binary, norm,
+    rotate,   hadamard,       add_scaled,      add_product, narrow,     largest,        dot,   scan,   delta_rule};
