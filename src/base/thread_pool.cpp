@@ -4,6 +4,7 @@
 #include <atomic>
 #include <chrono>
 #include <exception>
+#include <span>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -54,12 +55,23 @@ int default_threads() {
 
 /// A loop waits only for the workers that joined it, so one that the system has put aside delays nothing.
 struct ThreadPool::Shared {
+    struct alignas(64) Counter {
+        std::atomic<int64_t> next = 0;
+    };
+
+    struct Loop {
+        int stripes = 1;
+        int64_t each = 0;
+        const void* task = nullptr;
+        Caller caller = nullptr;
+    };
+
+    explicit Shared(int threads) : counters(threads) {}
+
     alignas(64) std::atomic<uint32_t> epoch = 0;  ///< odd while a loop is open to workers
     alignas(64) std::atomic<uint32_t> joined = 0;
-    alignas(64) std::atomic<int64_t> next = 0;
-    alignas(64) int64_t count = 0;
-    const void* task = nullptr;
-    void (*call)(const void*, int64_t) = nullptr;
+    alignas(64) Loop loop;
+    std::vector<Counter> counters;  ///< for each stripe
     std::atomic<bool> busy = false;
     std::atomic<bool> failed = false;
     std::atomic<bool> stopping = false;
@@ -70,24 +82,30 @@ struct ThreadPool::Shared {
 
     ~Shared() {
         stopping = true;
+        cancel();
         epoch += 2;
         epoch.notify_all();
         for (std::thread& worker : workers) worker.join();
     }
 
+    /// Only the loop of `while_idle` can still be open.
     void end_idle_loop() {
         if (epoch % 2 == 0) return;
-        next = count;
+        cancel();
         close();
     }
 
-    void open(int64_t tasks, const void* self, void (*caller)(const void*, int64_t)) {
-        count = tasks;
-        task = self;
-        call = caller;
-        next = 0;
+    void open(const Loop& next) {
+        loop = next;
+        for (Counter& counter : std::span(counters).first(loop.stripes))
+            counter.next.store(0, std::memory_order_relaxed);
         ++epoch;
         epoch.notify_all();
+    }
+
+    void cancel() {
+        for (Counter& counter : std::span(counters).first(loop.stripes))
+            counter.next.store(loop.each, std::memory_order_relaxed);
     }
 
     void close() {
@@ -95,31 +113,38 @@ struct ThreadPool::Shared {
         for (uint32_t left = joined; left != 0;) left = await_change(joined, left, awake_until);
     }
 
-    void drain() {
+    void drain(int thread) {
         try {
-            for (int64_t index = next++; index < count; index = next++) call(task, index);
+            for (int turn = 0; turn < (loop.task == &idle_task ? 1 : loop.stripes); ++turn) {
+                const int stripe = (thread + turn) % loop.stripes;
+                std::atomic<int64_t>& next = counters[stripe].next;
+                if (turn > 0 && next >= loop.each) continue;
+                for (int64_t index = next++; index < loop.each; index = next++)
+                    loop.caller(loop.task, stripe * loop.each + index);
+            }
         } catch (...) {
             if (!failed.exchange(true)) failure = std::current_exception();
-            next = count;
+            cancel();
         }
     }
 
-    void serve() {
+    void serve(int thread) {
         for (uint32_t seen = 0; !stopping;) {
             seen = await_change(epoch, seen, awake_until);
             if (seen % 2 == 0) continue;
             ++joined;
-            if (epoch == seen) drain();
+            if (epoch == seen) drain(thread);
             if (--joined == 0) joined.notify_one();
         }
     }
 };
 
-ThreadPool::ThreadPool(int threads) : shared_(std::make_unique<Shared>()) {
+ThreadPool::ThreadPool(int threads) {
     require<UsageError>(threads >= 0 && threads <= max_threads, "the thread count must be from 1 to ", max_threads,
                         ", not ", threads);
     if (threads == 0) threads = default_threads();
-    for (int i = 1; i < threads; ++i) shared_->workers.emplace_back(&Shared::serve, shared_.get());
+    shared_ = std::make_unique<Shared>(threads);
+    for (int i = 1; i < threads; ++i) shared_->workers.emplace_back(&Shared::serve, shared_.get(), i);
 }
 
 ThreadPool::~ThreadPool() = default;
@@ -128,25 +153,24 @@ int ThreadPool::size() const { return static_cast<int>(shared_->workers.size()) 
 
 void ThreadPool::stay_awake() { shared_->awake_until = Clock::now() + awake_time; }
 
-void ThreadPool::while_idle(int64_t count, std::function<void(int64_t)> task) {
+void ThreadPool::while_idle(int64_t each, std::function<void(int64_t)> task) {
     Shared& shared = *shared_;
     if (shared.workers.empty() || shared.busy.exchange(true)) return;
     shared.end_idle_loop();
     shared.idle_task = std::move(task);
-    shared.open(count, &shared,
-                [](const void* self, int64_t index) { static_cast<const Shared*>(self)->idle_task(index); });
+    shared.open({size(), each, &shared.idle_task, call<decltype(task)>});
     shared.busy = false;
 }
 
-void ThreadPool::run(int64_t count, const void* task, void (*call)(const void*, int64_t)) {
+void ThreadPool::run(int stripes, int64_t each, const void* task, Caller caller) {
     Shared& shared = *shared_;
-    if (count <= 1 || shared.workers.empty() || shared.busy.exchange(true)) {
-        for (int64_t index = 0; index < count; ++index) call(task, index);
+    if (stripes * each <= 1 || shared.workers.empty() || shared.busy.exchange(true)) {
+        for (int64_t index = 0; index < stripes * each; ++index) caller(task, index);
         return;
     }
     shared.end_idle_loop();
-    shared.open(count, task, call);
-    shared.drain();
+    shared.open({stripes, each, task, caller});
+    shared.drain(0);
     shared.close();
 
     const std::exception_ptr failure = std::exchange(shared.failure, nullptr);

@@ -28,16 +28,30 @@ public:
     /// A loop that finds the pool busy, as one inside a task does, runs on its caller alone.
     template <class Task>
     void for_each(int64_t count, const Task& task) {
-        run(count, &task, [](const void* self, int64_t index) { (*static_cast<const Task*>(self))(index); });
+        run(1, count, &task, call<Task>);
     }
 
-    /// Starts a loop on the other threads, and returns at once. The next loop ends it, so any of its tasks may never
-    /// run. They must not throw.
-    void while_idle(int64_t count, std::function<void(int64_t)> task);
+    /// The same for `size() * each` tasks. Thread t takes the `each` from t * each before it helps the others, so a
+    /// stripe of tasks mostly runs on the same core from loop to loop.
+    template <class Task>
+    void for_each_in_stripes(int64_t each, const Task& task) {
+        run(size(), each, &task, call<Task>);
+    }
+
+    /// Starts such a loop on the other threads, and returns at once. Each takes only its own stripe, and the next loop
+    /// ends this one, so any task may never run. Tasks must not throw.
+    void while_idle(int64_t each, std::function<void(int64_t)> task);
 
 private:
     struct Shared;
-    void run(int64_t count, const void* task, void (*call)(const void*, int64_t));
+    using Caller = void (*)(const void*, int64_t);
+
+    template <class Task>
+    static void call(const void* task, int64_t index) {
+        (*static_cast<const Task*>(task))(index);
+    }
+
+    void run(int stripes, int64_t each, const void* task, Caller caller);
 
     std::unique_ptr<Shared> shared_;
 };

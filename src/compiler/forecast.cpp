@@ -1,4 +1,4 @@
-// While a GPU has its turn in a layer, the RAM is idle. A forecast tells the CPU which weights to fetch meanwhile.
+// While a GPU has its turn in a layer, the RAM is idle. A forecast tells the CPU which experts to fetch meanwhile.
 
 #include "compiler/forecast.h"
 
@@ -14,7 +14,7 @@ using graph::Node;
 using graph::Tensor;
 
 /// With more rows, the CPU's turn is bound by arithmetic, or too long for the GPU's to matter.
-constexpr int most_rows = 8;
+constexpr int most_rows = 4;
 
 /// The nodes from a router's matmul to its Route.
 struct Router {
@@ -72,15 +72,11 @@ bool are_alike(const Router& a, const Router& b) {
 /// Between the last segment and the one of the CPU's before it, only GPUs run.
 void add_forecast(graph::Graph& graph, std::span<Segment> segments, size_t before) {
     Segment& host = segments[before];
-    for (const Node& node : segments.back().nodes) {
-        const bool is_routed = node.as<graph::ExpertMatmul>() != nullptr;
-        if (!is_routed && !node.as<graph::Matmul>()) continue;
-        if (node.outputs[0].rows > most_rows * (is_routed ? node.inputs[2].columns : 1)) return;
-        (is_routed ? host.forecast.experts : host.forecast.dense).push_back(node.inputs[0]);
-    }
     const std::optional<Router> now = find_router(segments.first(before + 1));
     const std::optional<Router> next = find_router(segments);
-    if (!now || !next || !are_alike(*now, *next)) return;
+    if (!now || !next || !are_alike(*now, *next) || now->input().rows > most_rows) return;
+    for (const Node& node : segments.back().nodes)
+        if (node.as<graph::ExpertMatmul>()) host.forecast.stacks.push_back(node.inputs[0]);
     const Tensor ids = run_early(graph, *now, *next);
     host.forecast.ids = graph.temporary(ids.type, ids.rows, ids.columns);
     host.arrivals.push_back({ids.value, host.forecast.ids.value, 0, ids.rows * bytes_of(ids.type, ids.columns)});
@@ -106,20 +102,19 @@ std::vector<std::span<const std::byte>> likely_weights(const Plan& plan, const A
         const Range range = arena.locate(plan, tensor);
         return std::span<const std::byte>(range.buffer->host() + range.offset, range.size);
     };
-    const auto& [dense, experts, ids] = segment.forecast;
-    std::vector<std::span<const std::byte>> regions;
-    for (const Tensor& weight : dense) regions.push_back(bytes_in(weight));
-    if (!ids) return regions;
+    const auto& [stacks, ids] = segment.forecast;
+    std::vector<std::span<const std::byte>> matrices;
+    if (!ids) return matrices;
     const auto* chosen = reinterpret_cast<const int32_t*>(bytes_in(ids).data());
     for (int place = 0; place < ids.rows * ids.columns; ++place) {
         const int expert = chosen[place % ids.rows * ids.columns + place / ids.rows];
-        for (const Tensor& stack : experts) {
+        for (const Tensor& stack : stacks) {
             const std::span<const std::byte> all = bytes_in(stack);
             const int count = stack.resident()->matrices;
-            if (expert < count) regions.push_back(all.subspan(expert * (all.size() / count), all.size() / count));
+            if (expert < count) matrices.push_back(all.subspan(expert * (all.size() / count), all.size() / count));
         }
     }
-    return regions;
+    return matrices;
 }
 
 }  // namespace millrace::compiler

@@ -49,11 +49,10 @@ struct Transfer {
     size_t size = 0;
 };
 
-/// The weights that the CPU's next segment reads.
+/// A guess at the experts that the CPU's next segment will read.
 struct Forecast {
-    std::vector<graph::Tensor> dense;
-    std::vector<graph::Tensor> experts;
-    graph::Tensor ids;  ///< a guess at the experts that it will use, which is among the arrivals; absent without one
+    std::vector<graph::Tensor> stacks;
+    graph::Tensor ids;  ///< among the segment's arrivals; absent without a guess
 };
 
 /// Consecutive work on one device.
@@ -97,7 +96,7 @@ Plan make_plan(const graph::Graph& graph, const Options& options);
 /// Cuts the nodes into segments, in which each operand is on the segment's device, and leaves their steps empty.
 std::vector<Segment> partition(graph::Graph& graph, const Options& options);
 
-/// In decoding, gives each segment of the CPU's a forecast of its next, and adds the nodes that guess its experts.
+/// In decoding, gives each segment of the CPU's a forecast, and the GPU the nodes that make it.
 void add_forecasts(Plan& plan);
 
 /// Whether a GPU kernel can read this weight in the CPU's layout.

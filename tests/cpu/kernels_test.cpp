@@ -110,6 +110,28 @@ TEST_F(CpuKernels, ARowOfAMatmulHasTheSameBitsAloneAndInALongBatch) {
     }
 }
 
+TEST_F(CpuKernels, ARowOfExpertsHasTheSameBitsInStripesAndInALongBatch) {
+    for (const Type type : {Type::Q4_K, Type::Q6_K, Type::IQ2_XS, Type::BF16}) {
+        for (const int rows : {1, 2, 5}) {
+            Fixture fixture(*device, rows);
+            const int outputs = 20 + fixture.below(400), used = 1 + fixture.below(11);
+            std::vector<int32_t> chosen(40 * used);
+            for (int32_t& expert : chosen) expert = fixture.below(12);
+            const Tensor weights = fixture.weight(type, outputs, 256, 12), x = fixture.input(40, 256);
+            const Tensor ids = fixture.resident(Type::I32, 40, used, chosen), bias = fixture.input(12, outputs);
+            const Tensor batch = fixture.keep(graph::ExpertMatmul{}, {weights, x, ids, bias});
+            const Tensor few =
+                fixture.keep(graph::ExpertMatmul{}, {weights, x.slice_rows(0, rows), ids.slice_rows(0, rows), bias});
+            for (const std::string_view set : cpu::instruction_sets()) {
+                run(fixture, set, five);
+                EXPECT_EQ(std::memcmp(fixture.read(batch).data(), fixture.read(few).data(), rows * used * outputs * 4),
+                          0)
+                    << info(type).name << " on " << set << ", " << rows << " rows";
+            }
+        }
+    }
+}
+
 TEST_F(CpuKernels, RoundingDoesNotHideAnActivationThatIsNotFinite) {
     for (const float broken : {NAN, INFINITY}) {
         Fixture fixture(*device);

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <array>
 #include <atomic>
 #include <ctime>
 #include <latch>
@@ -32,11 +33,29 @@ TEST(ThreadPool, SleepsWhenIdleAndWakesAllItsThreads) {
     }
 }
 
+TEST(ThreadPool, RunsEachIndexOfStripesOnceAndStartsEachThreadOnItsOwn) {
+    ThreadPool pool(4);
+    for (int round = 0; round < 500; ++round) {
+        std::vector<int> calls(round % 7 * 4);
+        pool.for_each_in_stripes(round % 7, [&](int64_t i) { ++calls[i]; });
+        ASSERT_EQ(calls, std::vector(calls.size(), 1));
+    }
+    std::array<std::array<std::thread::id, 4>, 2> takers;
+    for (auto& taker : takers) {
+        std::latch all_running(4);
+        pool.for_each_in_stripes(1, [&](int64_t i) {
+            taker[i] = std::this_thread::get_id();
+            all_running.arrive_and_wait();
+        });
+    }
+    EXPECT_EQ(takers[0], takers[1]);
+}
+
 TEST(ThreadPool, AnIdleLoopRunsUnattendedAndGivesWayToTheNextLoop) {
     ThreadPool pool(3);
     for (int round = 0; round < 50; ++round) {
         std::atomic<int64_t> done = 0;
-        pool.while_idle(INT64_MAX / 2, [&](int64_t) { ++done; });
+        pool.while_idle(INT64_MAX / 4, [&](int64_t) { ++done; });
         while (done < 10) std::this_thread::yield();
         std::vector<int> calls(20);
         pool.for_each(calls.size(), [&](int64_t i) { ++calls[i]; });

@@ -25,8 +25,9 @@ std::function<void()> bind(const graph::Node& node, std::span<std::byte* const> 
                            std::span<std::byte* const> outputs, ThreadPool& pool,
                            std::string_view instruction_set = {});
 
-/// Has the pool's threads bring these bytes into their caches, in order, until it has other work. It returns at once.
-void prefetch_while_idle(std::vector<std::span<const std::byte>> regions, ThreadPool& pool);
+/// Has the pool's threads bring these experts' matrices into their caches, in order, until it has other work. It
+/// returns at once.
+void prefetch_while_idle(std::vector<std::span<const std::byte>> matrices, ThreadPool& pool);
 
 /// The shape of a weight, as in graph::Resident. On the CPU a weight is always one piece.
 struct WeightShape {

@@ -36,38 +36,55 @@ HWY_INLINE void add_slice(const Reader<F>& reader, const std::byte* record, int 
     }
 }
 
-/// Cuts the rows into `weight_streams` parts, and takes a tile of each at a time.
+/// Each part is a stream of weights, and it takes a tile of each at a time. None has more rows than the first.
 template <Form F>
-HWY_NOINLINE void stream(const MatmulJob& product) {
-    const PanelLayout layout = *product.layout;
+HWY_NOINLINE void stream(std::span<const MatmulJob> parts) {
+    const PanelLayout layout = *parts.front().layout;
     const Reader<F> reader(layout);
-    const std::span<const Line> lines = product.lines;
-    const int tiles = divide_up(product.rows, tile_rows), part = divide_up(tiles, weight_streams());
     const int slice_bytes = layout.record_bytes / layout.slices;
-    const int ahead = bytes_ahead / weight_streams();
-    for (int tile = 0; tile < part; ++tile) {
-        const int streams = divide_up(tiles - tile, part);
+    for (int done = 0; done < parts.front().rows; done += tile_rows) {
+        while (parts.back().rows <= done) parts = parts.first(parts.size() - 1);
+        const int streams = static_cast<int>(parts.size());
+        const int ahead = bytes_ahead / streams;
         HWY_ALIGN float sums[most_weight_streams][stream_lines * tile_rows];
-        for (int i = 0; i < streams; ++i) std::fill_n(sums[i], lines.size() * tile_rows, 0.0F);
-        const std::byte* record = product.matrix + layout.bytes(product.first_row) + tile * layout.tile_bytes;
+        const std::byte* records[most_weight_streams];
+        for (int i = 0; i < streams; ++i) {
+            std::fill_n(sums[i], parts[i].lines.size() * tile_rows, 0.0F);
+            records[i] = parts[i].matrix + layout.bytes(parts[i].first_row + done);
+        }
         for (int first = 0; first < layout.columns / slice_columns; first += layout.slices) {
             for (int slice = 0; slice < layout.slices; ++slice) {
                 for (int i = 0; i < streams; ++i) {
-                    const std::byte* own = record + i * part * layout.tile_bytes;
-                    prefetch<Cache::First>(own, ahead + slice * slice_bytes, (F.lines() + 1) * line_bytes);
-                    add_slice(reader, own, slice, lines, first + slice, sums[i]);
+                    prefetch<Cache::First>(records[i], ahead + slice * slice_bytes, (F.lines() + 1) * line_bytes);
+                    add_slice(reader, records[i], slice, parts[i].lines, first + slice, sums[i]);
                 }
             }
-            record += layout.record_bytes;
+            for (int i = 0; i < streams; ++i) records[i] += layout.record_bytes;
         }
         for (int i = 0; i < streams; ++i) {
-            const int row = (tile + i * part) * tile_rows;
-            for (size_t line = 0; line < lines.size(); ++line) {
-                std::copy_n(sums[i] + line * tile_rows, std::min(tile_rows, product.rows - row),
-                            lines[line].y + product.first_row + row);
+            for (size_t line = 0; line < parts[i].lines.size(); ++line) {
+                std::copy_n(sums[i] + line * tile_rows, std::min(tile_rows, parts[i].rows - done),
+                            parts[i].lines[line].y + parts[i].first_row + done);
             }
         }
     }
+}
+
+/// Cuts the rows so that there are about `weight_streams` parts in all.
+template <Form F>
+void stream_in_parts(std::span<const MatmulJob> products) {
+    const int all_rows = products.front().rows;
+    const int rows = round_up(divide_up<int>(all_rows, weight_streams() / products.size()), tile_rows);
+    std::array<MatmulJob, most_weight_streams> parts;
+    size_t count = 0;
+    for (int row = 0; row < all_rows; row += rows) {
+        for (MatmulJob part : products) {
+            part.first_row += row;
+            part.rows = std::min(rows, all_rows - row);
+            parts[count++] = part;
+        }
+    }
+    stream<F>(std::span(parts).first(count));
 }
 
 template <Form F>
@@ -269,28 +286,35 @@ void multiply_panels(const MatmulJob& product, void (*expand)(const PanelLayout&
 }
 
 template <Form F>
-bool multiply_as(const Form& form, const MatmulJob& product) {
+bool multiply_as(const Form& form, std::span<const MatmulJob> products) {
     if (form != F) return false;
     // A grid waits for arithmetic rather than memory.
-    if (product.lines.size() == 1 && (F.grid_width > 0 || weight_streams() == 1)) {
-        stream_one<F>(product);
-    } else if (F.grid_width > 0 || product.lines.size() > stream_lines) {
-        constexpr Form expanded = F.expanded();
-        multiply_panels<expanded>(product, expand<F, expanded>);
-    } else if constexpr (F.grid_width == 0) {
-        stream<F>(product);
+    const auto is_single = [](const MatmulJob& product) {
+        return product.lines.size() == 1 && (F.grid_width > 0 || weight_streams() == 1);
+    };
+    if constexpr (F.grid_width == 0) {
+        const auto streams = [&](const MatmulJob& product) {
+            return product.lines.size() <= stream_lines && !is_single(product);
+        };
+        if (std::ranges::all_of(products, streams)) {
+            stream_in_parts<F>(products);
+            return true;
+        }
     }
+    constexpr Form expanded = F.expanded();
+    for (const MatmulJob& product : products)
+        is_single(product) ? stream_one<F>(product) : multiply_panels<expanded>(product, expand<F, expanded>);
     return true;
 }
 
 template <Form... Forms>
-void multiply_as_one_of(const MatmulJob& product) {
-    const Form form = form_of(*product.layout);
-    if (!(multiply_as<Forms>(form, product) || ...))
-        fail("the CPU has no product for ", info(product.layout->type).name);
+void multiply_as_one_of(std::span<const MatmulJob> products) {
+    const PanelLayout& layout = *products.front().layout;
+    const Form form = form_of(layout);
+    if (!(multiply_as<Forms>(form, products) || ...)) fail("the CPU has no product for ", info(layout.type).name);
 }
 
-void multiply_codes(const MatmulJob& product) {
+void multiply_codes(std::span<const MatmulJob> products) {
     constexpr Form iq4{.bits = 8, .span = 32, .table = true};
     constexpr Form mxfp4{.bits = 5, .span = 32, .table = true};
     constexpr Form nvfp4{.bits = 5, .span = 16, .table = true, .float_scales = true};
@@ -303,5 +327,5 @@ void multiply_codes(const MatmulJob& product) {
     constexpr Form iq3_s{.bits = 5, .span = 32, .table = true, .grid_width = 4, .high_bits = 1, .signs = true};
     multiply_as_one_of<Form{2, 16, true}, Form{3, 16}, Form{4, 32}, Form{4, 32, true}, Form{5, 32}, Form{5, 32, true},
                        Form{6, 16}, Form{8, 32}, iq4, mxfp4, nvfp4, iq1_s, iq1_m, iq2_xxs, iq2_xs, iq2_s, iq3_xxs,
-                       iq3_s>(product);
+                       iq3_s>(products);
 }

@@ -103,7 +103,9 @@ struct Recurrence {
 /// Unless noted, `y` may be the same array as an input, but may not overlap it otherwise.
 struct Simd {
     void (*quantize)(const PanelLayout& weights, const float* x, Slice* y);
-    void (*multiply_codes)(const MatmulJob& product);
+    /// Up to `weight_streams` products that differ only in their matrices and lines, and whose weights it reads in
+    /// turn.
+    void (*multiply_codes)(std::span<const MatmulJob> products);
     void (*multiply_floats)(const MatmulJob& product);
 
     /// Up to `max_queries` that share a cache head, whose positions rise, and together leave no gap.
