@@ -104,12 +104,10 @@ private:
     Capabilities real_;
 };
 
-double matmul_seconds(Device& device, int rows, const Capabilities& capabilities) {
+double seconds_of(const Case& work, Device& device, const Capabilities& capabilities) {
     const Pretence scope(device, capabilities);
-    const double flops = device.info().capabilities.flops;
-    const int size = flops > 1e12 ? 4096 : flops > 1e11 ? 1024 : 256;
     Fixture fixture(device);
-    matmul_case(Type::Q4_K, size, size, rows).build(fixture);
+    work.build(fixture);
     fixture.load();
     compiler::Executor executor;
     compiler::Program program(fixture.graph);
@@ -126,14 +124,14 @@ double matmul_seconds(Device& device, int rows, const Capabilities& capabilities
 
 std::string Calibration::to_text() const {
     return cat(static_cast<int64_t>(flops), ' ', compute_units, ' ', int{matrix_is_slower}, ' ', int{dot_is_slower},
-               ' ', int{half_sums_are_faster});
+               ' ', int{half_sums_are_faster}, ' ', int{chain_is_slower});
 }
 
 std::optional<Calibration> Calibration::from_text(const std::string& text) {
     Calibration read;
     std::istringstream words(text);
     words >> read.flops >> read.compute_units >> read.matrix_is_slower >> read.dot_is_slower >>
-        read.half_sums_are_faster;
+        read.half_sums_are_faster >> read.chain_is_slower;
     return words && read.flops > 0 && read.compute_units > 0 ? std::optional(read) : std::nullopt;
 }
 
@@ -141,7 +139,7 @@ Capabilities Calibration::applied_to(Capabilities capabilities) const {
     capabilities.flops = flops;
     capabilities.half_sums_are_faster = half_sums_are_faster;
     if (capabilities.compute_units == 0) capabilities.compute_units = compute_units;
-    return without(capabilities, {.matrix = matrix_is_slower, .dot = dot_is_slower});
+    return without(capabilities, {.matrix = matrix_is_slower, .dot = dot_is_slower, .chain = chain_is_slower});
 }
 
 std::optional<Calibration> calibrate(Device& gpu) {
@@ -156,20 +154,22 @@ std::optional<Calibration> calibrate(Device& gpu) {
     found.compute_units = std::max(1, static_cast<int>(std::lround(found.flops / of_one)));
 
     const Capabilities has = found.applied_to(gpu.info().capabilities);
-    constexpr int prefill_rows = 256;
-    constexpr int batch_rows = 4;
-    const auto is_slower = [&](int rows, const Capabilities& one, const Capabilities& other) {
+    const int size = found.flops > 1e12 ? 4096 : found.flops > 1e11 ? 1024 : 256;
+    const Case prefill = matmul_case(Type::Q4_K, size, size, 256);
+    const Case batch = matmul_case(Type::Q4_K, size, size, 4);
+    const auto is_slower = [&](const Case& work, const Capabilities& one, const Capabilities& other) {
         const auto seems_so = [&] {
-            return matmul_seconds(gpu, rows, one) > clearly_slower * matmul_seconds(gpu, rows, other);
+            return seconds_of(work, gpu, one) > clearly_slower * seconds_of(work, gpu, other);
         };
         return std::ranges::all_of(std::array{1, 2}, [&](int /*trial*/) { return seems_so(); });
     };
     const Capabilities plain = without(has, {.matrix = true});
     Capabilities in_halves = has;
     in_halves.half_sums_are_faster = true;
-    found.matrix_is_slower = has.matrix && is_slower(prefill_rows, has, plain);
-    found.dot_is_slower = has.dot && is_slower(batch_rows, plain, without(plain, {.dot = true}));
-    found.half_sums_are_faster = has.half_sums && is_slower(prefill_rows, has, in_halves);
+    found.matrix_is_slower = has.matrix && is_slower(prefill, has, plain);
+    found.dot_is_slower = has.dot && is_slower(batch, plain, without(plain, {.dot = true}));
+    found.half_sums_are_faster = has.half_sums && is_slower(prefill, has, in_halves);
+    found.chain_is_slower = has.chains && is_slower(chain_case(size), has, without(has, {.chain = true}));
     return load.is_contended() ? std::nullopt : std::optional(found);
 }
 

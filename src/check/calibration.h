@@ -11,6 +11,7 @@ struct Calibration {
     bool matrix_is_slower = false;  ///< than the plain path, as on Arc A-series cards, or where a driver emulates it
     bool dot_is_slower = false;
     bool half_sums_are_faster = false;
+    bool chain_is_slower = false;
 
     std::string to_text() const;
     static std::optional<Calibration> from_text(const std::string& text);

@@ -57,6 +57,8 @@ Case small_scales_case(Type type, int rows);
 Case feed_forward_case(Type type, int width, int hidden, int rows);
 /// The same, routed among experts.
 Case experts_case(Type type, int width, int experts, int used, int rows);
+/// Many short stages, each of which needs all of the one before.
+Case chain_case(int width);
 
 struct Heads {
     int query;

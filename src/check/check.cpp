@@ -71,9 +71,12 @@ Outcome run_case(const Case& which, Device& device, compiler::Executor& executor
 }
 
 Cases probe_cases() {
-    return {feed_forward_case(Type::Q4_K, 256, 256, 1), small_scales_case(Type::Q6_K, 70),
-            attention_case("decoding", {4, 2, 64}, {{{100, 1}}}), attention_case("a prompt", {4, 2, 64}, {{{30, 70}}}),
-            nan_case()};
+    return {feed_forward_case(Type::Q4_K, 256, 256, 1),
+            small_scales_case(Type::Q6_K, 70),
+            attention_case("decoding", {4, 2, 64}, {{{100, 1}}}),
+            attention_case("a prompt", {4, 2, 64}, {{{30, 70}}}),
+            nan_case(),
+            chain_case(1024)};
 }
 
 int check_operators(Device& device, const Settings& settings, const std::function<void(const Outcome&)>& report) {

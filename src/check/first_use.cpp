@@ -18,9 +18,18 @@ namespace {
 using Opener = std::function<std::shared_ptr<Device>(const Disabled&)>;
 
 /// What to do without, the least loss first. Matrices need f16 and subgroups, and go with either.
-constexpr std::array<std::string_view, 10> retreats = {
-    "",         "matrix",  "f16",          "dot",          "matrix,dot",
-    "subgroup", "f16,dot", "f16,subgroup", "dot,subgroup", "f16,dot,subgroup"};
+constexpr std::array<std::string_view, 12> retreats = {"",
+                                                       "chain",
+                                                       "matrix",
+                                                       "f16",
+                                                       "dot",
+                                                       "matrix,dot",
+                                                       "subgroup",
+                                                       "f16,dot",
+                                                       "f16,subgroup",
+                                                       "dot,subgroup",
+                                                       "f16,dot,subgroup",
+                                                       "chain,f16,dot,subgroup"};
 
 Disabled with(const Disabled& disabled, std::string_view list) {
     const Disabled more = parse_disabled(list);
@@ -28,12 +37,13 @@ Disabled with(const Disabled& disabled, std::string_view list) {
             .dot = disabled.dot || more.dot,
             .subgroup = disabled.subgroup || more.subgroup,
             .f16 = disabled.f16 || more.f16,
+            .chain = disabled.chain || more.chain,
             .limits = disabled.limits};
 }
 
 std::string fast_paths(const Capabilities& has) {
     return cat(has.matrix || has.fragments ? " matrix" : "", has.f16 ? " f16" : "",
-               has.flushes_halves ? "" : " subnormals", has.dot ? " dot" : "",
+               has.flushes_halves ? "" : " subnormals", has.dot ? " dot" : "", has.chains ? " chain" : "",
                has.subgroup > 0 ? cat(" subgroup ", has.subgroup) : "");
 }
 
@@ -73,7 +83,7 @@ std::optional<Calibration> checked_calibration(Device& device) {
 }
 
 void apply_calibration(Device& device, const std::string& folder) try {
-    const StoredFinding stored(folder, heading_of("millrace calibration 2", device.info()));
+    const StoredFinding stored(folder, heading_of("millrace calibration 3", device.info()));
     std::optional<Calibration> found = stored.read().and_then(Calibration::from_text);
     if (!found) {
         found = checked_calibration(device);
@@ -97,7 +107,12 @@ std::string_view find_retreat(std::shared_ptr<Device>& device, const Opener& ope
             device.reset();
             device = open(with(disabled, retreat));
         }
-        failure = first_failure(*device);
+        try {
+            failure = first_failure(*device);
+        } catch (const DeviceLost& loss) {
+            if (!device->info().capabilities.chains) throw;
+            failure = loss.what();
+        }
         if (failure.empty()) return retreat;
     }
     fail(info.name, " (", info.description, ", ", info.driver, ") is wrong even without its fast paths (", failure,

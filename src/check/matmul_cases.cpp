@@ -64,6 +64,11 @@ void add_fused(Cases& cases) {
         f.keep(graph::Binary{graph::Binary::Kind::Multiply},
                {gelu_tanh(both.slice_columns(0, 45)), both.slice_columns(45, 45)});
     });
+    cases.emplace_back("matmul after a Hadamard transform", tolerance::matmul, [](Fixture& f) {
+        for (const auto& [width, rows] : {std::pair{128, 1}, {32, 3}, {64, 40}})
+            f.keep(graph::Matmul{},
+                   {f.weight(Type::Q8_0, 40, 3 * width), hadamard(f.input(rows, 3 * width), width, width)});
+    });
     cases.emplace_back("matmul, scaled, onto its residual in place", tolerance::matmul, [](Fixture& f) {
         const Tensor x = f.input(3, 96, -0.1F, 0.1F);
         f.graph.add(add, {x, matmul(f.weight(Type::Q5_0, 96, 160), f.input(3, 160)) * 0.22F}, {x});
@@ -152,6 +157,17 @@ Case feed_forward_case(Type type, int width, int hidden, int rows) {
             }};
 }
 
+Case chain_case(int width) {
+    constexpr int stages = 16;
+    // The stages' errors are independent, so they grow as the root of their number.
+    return {cat("matmul in a chain of ", stages), std::sqrt(stages) * tolerance::matmul, [=](Fixture& f) {
+                const Tensor weight = f.weight(Type::Q8_0, width, width);
+                Tensor x = f.input(1, width);
+                for (int stage = 1; stage < stages; ++stage) x = matmul(weight, rms_norm(x, {}, 1e-5F));
+                f.keep(graph::Matmul{}, {weight, x});
+            }};
+}
+
 Case experts_case(Type type, int width, int experts, int used, int rows) {
     return {cat("expert_matmul ", info(type).name, " in a whole layer, ", rows, " rows"), gated_tolerance,
             [=](Fixture& f) {
@@ -170,6 +186,7 @@ void add_matmul_cases(Cases& cases) {
     add_large_activations(cases);
     add_fused(cases);
     add_experts(cases);
+    cases.push_back(chain_case(256));
 }
 
 }  // namespace millrace::check

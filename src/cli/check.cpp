@@ -37,7 +37,7 @@ int check_devices(Flags& flags) {
     flags.add("-dev,--device", names, "The devices, as `devices` names them; by default the one that `run` would use");
     flags.add("--op", settings.filter, "Only the cases whose name holds this text, such as matmul or Q4_K");
     flags.add("--perf", perf, "Time large shapes, in place of checking small ones");
-    flags.add("--disable", disable, "Do without these capabilities: matrix, dot, subgroup, f16, limits, all");
+    flags.add("--disable", disable, "Do without any of: matrix, dot, subgroup, f16, chain, limits, all");
     flags.add("-t,--threads", threads, "The CPU's threads; 0 for one a core", {0, 1024});
     flags.add("--profile", settings.executor.profile, "With --perf, time each kernel of each case");
     flags.add("--verify", settings.executor.verify, "Name the kernel at which a case first differs");

@@ -23,6 +23,7 @@ Json to_json(const BackendStatus& backend, const DeviceInfo& device, bool is_def
     entry.set("capabilities", Json::Object{{"subgroup", can.subgroup},
                                            {"f16", can.f16},
                                            {"dot", can.dot},
+                                           {"chain", can.chains},
                                            {"matrix", can.matrix ? Json(matrix_text(*can.matrix)) : Json()},
                                            {"max_threads", can.max_threads},
                                            {"shared_bytes", can.shared_bytes},
@@ -43,6 +44,7 @@ std::string to_text(const DeviceInfo& device, bool is_default) {
     if (can.subgroup > 0) text += cat(", subgroup ", can.subgroup);
     if (can.f16) text += ", f16";
     if (can.dot) text += ", dot";
+    if (can.chains) text += ", chain";
     if (can.matrix) text += cat(", matrix ", matrix_text(*can.matrix));
     return text + "\n";
 }

@@ -114,7 +114,7 @@ ModelFlags::ModelFlags(Flags& flags, engine::Options& options, bool needs_model)
     add_hub_flags(flags);
 
     flags.group("Diagnosis");
-    flags.add("--disable", options.disable, "Do without these capabilities: matrix, dot, subgroup, f16, limits, all");
+    flags.add("--disable", options.disable, "Do without any of: matrix, dot, subgroup, f16, chain, limits, all");
     flags.add("--no-replay", no_replay_, "Record every step afresh");
     flags.add("--profile", options.profile, "Time each kernel against its floor");
     flags.add_path("--trace", options.trace, "Write a Perfetto trace to this file");

@@ -122,6 +122,7 @@ Dispatch bind_launch(const gpu::Launch& launch, std::span<const Range> operands,
         dispatch.signature.writable.push_back(binding.writable);
     }
     for (size_t index = 0; index < operands.size(); ++index) {
+        dispatch.signature.settled.push_back(launch.operands[index].settled);
         const size_t start = command.bindings[bindings.binding_of[index]].offset;
         command.arguments.push_back(static_cast<uint32_t>((operands[index].offset - start) / 4));
     }

@@ -4,6 +4,7 @@
 
 #include "compiler/footprint.h"
 #include "compiler/lower.h"
+#include "compiler/recorder.h"
 
 namespace millrace::compiler {
 namespace {
@@ -127,8 +128,11 @@ Plan make_plan(const graph::Graph& graph, const Options& options) {
         }
     }
     if (!plan.streamed.empty()) schedule_uploads(plan, *options.stream_through);
-    for (Segment& segment : plan.segments)
-        if (!is_host(*segment.device)) place_barriers(segment.steps);
+    for (Segment& segment : plan.segments) {
+        if (is_host(*segment.device)) continue;
+        place_barriers(segment.steps);
+        if (!options.verify && !is_timed(options)) chain_stages(*plan.graph, segment);
+    }
     place_values(plan);
     return plan;
 }

@@ -14,6 +14,7 @@ struct Task {
     gpu::Launch launch;
     std::vector<int> nodes;  ///< of its segment, that are complete once it is
     bool barrier = true;
+    bool chained = false;     ///< its stage waits by a counter, so that barrier is not recorded
     bool fetches = false;     ///< it brings something that the segment borrows, and stands for no node
     std::vector<int> starts;  ///< streamed parts whose upload starts before it
     int joins = -1;           ///< a streamed part that it waits for
@@ -113,6 +114,9 @@ void schedule_uploads(Plan& plan, const Device& gpu);
 
 /// Keeps a barrier only where a step conflicts with one since the last barrier.
 void place_barriers(std::vector<Task>& steps);
+
+/// Replaces the barriers between small stages by counters, where the device allows it.
+void chain_stages(graph::Graph& graph, Segment& segment);
 
 /// Fills `homes` and `arena`. Values share memory only across a barrier that is there already.
 void place_values(Plan& plan);

@@ -80,7 +80,7 @@ std::vector<Bound> bind_segment(const Plan& plan, const Arena& arena, const Segm
             bound.push_back({{&step, fraction},
                              bind_launch(launch, operands, device.capabilities, first, groups),
                              share * fraction});
-            bound.back().dispatch.command.barrier = step.barrier || first > 0;
+            bound.back().dispatch.command.barrier = (step.barrier && !step.chained) || first > 0;
             first += groups;
         } while (first < launch.groups);
     }

@@ -62,6 +62,9 @@ struct Capabilities {
     /// Subnormal halves may be read as zero, so a weight's scales, which are often that small, are read as integers.
     bool flushes_halves = false;
     bool dot = false;  ///< packed 8-bit dot products
+    /// Workgroups start in the order of their dispatches, and each runs on while later ones wait for it. So a kernel
+    /// may wait for an earlier one on a counter, in place of a barrier. Only for SPIR-V, with Device::alarm.
+    bool chains = false;
     /// The last three are set only with f16 and a subgroup size that is exact.
     std::vector<MatrixUnit> matrix_units;
     /// The unit, from f16 into f32, whose matrices kernels load from and store to memory.

@@ -57,8 +57,8 @@ void check_source(const DeviceInfo& device, const Source& source) {
             " threads, but ", device.name, " allows ", limits.max_threads);
     require(source.writable.size() <= static_cast<size_t>(limits.max_bindings), "kernel ", source.name, " has ",
             source.writable.size(), " bindings, but ", device.name, " allows ", limits.max_bindings);
-    require(source.arguments >= 1 && source.arguments <= 32, "kernel ", source.name, " has ", source.arguments,
-            " arguments, not 1 to 32");
+    require(source.arguments >= 1 && source.arguments <= Source::most_arguments, "kernel ", source.name, " has ",
+            source.arguments, " arguments, not 1 to ", Source::most_arguments);
 }
 
 void check_dispatch(const DeviceInfo& device, const Source& source, const Command& command) {

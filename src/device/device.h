@@ -53,6 +53,8 @@ struct Range {
 /// 0 to n - 1 of set 0, or the first n parameters. The 32-bit arguments are push constants in Vulkan, a uniform
 /// `array<vec4<u32>, (arguments + 3) / 4>` at binding n in WGSL, and `uint` parameters after the buffers in OpenCL C.
 struct Source {
+    static constexpr int most_arguments = 32;
+
     std::string name;
     std::string text;
     int threads = 0;
@@ -140,6 +142,10 @@ public:
     }
     /// Later calls take effect after this upload and those before it. The host does not wait.
     virtual void join(Upload /*upload*/) {}
+
+    /// A word that a kernel raises when it gives up waiting for another. The device is then lost, and delivers no more
+    /// reads. Null if the driver has none.
+    virtual std::shared_ptr<Buffer> alarm() { return nullptr; }
 
     void synchronize() { wait(signal()); }
 };

@@ -35,13 +35,15 @@ Disabled parse_disabled(std::string_view list) {
             disabled.subgroup = true;
         } else if (word == "f16") {
             disabled.f16 = true;
+        } else if (word == "chain") {
+            disabled.chain = true;
         } else if (word == "limits") {
             disabled.limits = true;
         } else if (word == "all") {
-            disabled = {.matrix = true, .dot = true, .subgroup = true, .f16 = true, .limits = true};
+            disabled = {.matrix = true, .dot = true, .subgroup = true, .f16 = true, .chain = true, .limits = true};
         } else {
             fail<UsageError>("cannot disable '", word,
-                             "'; the capabilities are matrix, dot, subgroup, f16, limits and all");
+                             "'; the capabilities are matrix, dot, subgroup, f16, chain, limits and all");
         }
     }
     return disabled;
@@ -50,6 +52,7 @@ Disabled parse_disabled(std::string_view list) {
 Capabilities without(Capabilities capabilities, const Disabled& disabled) {
     if (disabled.limits) capabilities = within_default_limits(capabilities);
     if (disabled.dot) capabilities.dot = false;
+    if (disabled.chain) capabilities.chains = false;
     if (disabled.f16) {
         capabilities.f16 = false;
         capabilities.flushes_halves = true;

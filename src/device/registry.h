@@ -16,6 +16,7 @@ struct Disabled {
     bool dot = false;
     bool subgroup = false;
     bool f16 = false;
+    bool chain = false;
     bool limits = false;  ///< all that exceeds WebGPU's default limits
 };
 

@@ -58,6 +58,7 @@ public:
     }
 
     const DeviceInfo& info() const override { return device_->info(); }
+    std::shared_ptr<Buffer> alarm() override { return device_->alarm(); }
     std::shared_ptr<Pipeline> compile(const Source& source) override { return device_->compile(source); }
     std::shared_ptr<Recording> record(std::vector<Command> commands, bool timed) override {
         return in_turn([&] { return device_->record(std::move(commands), timed); });

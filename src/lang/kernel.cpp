@@ -1,6 +1,7 @@
 #include "lang/kernel.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/error.h"
 
@@ -119,7 +120,28 @@ void Kernel::spread(int count, const LoopBody& body) {
 }
 
 void Kernel::leave_if(Bool condition) {
-    when(condition, [] { emit(Op::Return, Kind::None); });
+    if (!open_exits_) return when(condition, [] { emit(Op::Return, Kind::None); });
+    const auto count = [&](Op op) { return std::ranges::count(program_.instructions, op, &Instruction::op); };
+    require(!is_early(), "kernel ", signature_.name, " leaves before it has waited for its inputs");
+    require(count(Op::If) + count(Op::Loop) - count(Op::End) == *open_exits_, "kernel ", signature_.name,
+            " leaves from within a branch or a loop");
+    emit(Op::If, Kind::None, {(!condition).number()});
+    ++*open_exits_;
+}
+
+void Kernel::run_to_end(const Body& body) {
+    open_exits_ = 0;
+    body();
+    require(!is_early(), "kernel ", signature_.name, " never waits for its inputs");
+    for (int left = std::exchange(open_exits_, std::nullopt).value_or(0); left > 0; --left) emit(Op::End, Kind::None);
+}
+
+void Kernel::break_if(Bool condition) {
+    when(condition, [] { emit(Op::Break, Kind::None); });
+}
+
+void Kernel::await_inputs() {
+    if (wait_) std::exchange(wait_, nullptr)();
 }
 
 std::vector<F32> Kernel::reduce(const std::vector<F32>& values, int lanes, Combiner combine) {

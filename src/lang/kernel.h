@@ -28,6 +28,12 @@ public:
         emit(Op::StoreVec4, Kind::None, {vec4.number(), value.number()}, memory_);
     }
 
+    // A word that workgroups share. These need Capabilities::chains.
+
+    U32 load_atomic(U32 word) const { return U32::of(emit(Op::LoadAtomic, Kind::U32, {word.number()}, memory_)); }
+    /// It releases what this thread has written to operands, or has seen written.
+    void increment(U32 word) const { emit(Op::Increment, Kind::None, {word.number()}, memory_); }
+
     /// The whole subgroup calls these alike. `stride` is in vec4s, from one row, or column, to the next.
     template <class Matrix>
     Matrix load_matrix(U32 vec4, U32 stride, Order order) const {
@@ -71,6 +77,7 @@ public:
     U32 thread() const { return U32::of(emit(Op::Thread, Kind::U32)); }
     U32 group_id() const { return U32::of(emit(Op::Group, Kind::U32)); }
     U32 argument(int index) const;
+    bool is_early() const { return wait_ != nullptr; }
     /// `name` shows in the text.
     Words operand(int index, const char* name);
 
@@ -106,6 +113,19 @@ public:
     void spread(int count, const LoopBody& body);
     /// Ends the thread. With a barrier still to come, the condition must be the same for the whole workgroup.
     void leave_if(Bool condition);
+    /// In `body`, a thread that leaves goes on after it. It may not leave from within a branch or a loop.
+    void run_to_end(const Body& body);
+
+    // These four need Capabilities::chains.
+
+    /// Ends the innermost loop.
+    void break_if(Bool condition);
+    /// From here on the thread sees what was released by the increments that it has seen.
+    void acquire() { emit(Op::Acquire, Kind::None); }
+    /// As `barrier`, for the accesses to operands.
+    void buffer_barrier() { emit(Op::BufferBarrier, Kind::None); }
+    /// Declares that the kernel may start before those that it depends on have ended, and how it waits for them.
+    void start_early(Body wait) { wait_ = std::move(wait); }
 
     /// sums + a x b on the tensor cores, for halves a [16, 16] and b [16, 8] and floats sums [16, 8]. Needs
     /// Capabilities::fragments, and the whole subgroup calls it. Each lane holds a fragment of each. In lane 4g + t:
@@ -125,7 +145,9 @@ public:
 
     /// Orders accesses to workgroup arrays.
     void barrier() { emit(Op::Barrier, Kind::None); }
-    /// The same within each subgroup alone. Needs Capabilities::matrix.
+    /// Ends the time in which the kernel `is_early`. Until then it writes no operand, and reads only settled ones.
+    void await_inputs();
+    /// As `barrier`, within each subgroup alone. Needs Capabilities::matrix.
     void subgroup_barrier() { emit(Op::SubgroupBarrier, Kind::None); }
     /// Declares a value, which came through workgroup or writable memory, the same in all threads, so that it may
     /// decide whether a barrier is reached.
@@ -153,6 +175,8 @@ private:
     const Capabilities& capabilities_;
     const Signature& signature_;
     std::optional<int> reduction_memory_;
+    Body wait_;
+    std::optional<int> open_exits_;  ///< in `run_to_end`: the branches that stand for leaving
 };
 
 /// Runs `build`, and returns what it made.

@@ -27,9 +27,28 @@ Outline::Outline(const Program& program, const Schedule& schedule, const Signatu
         const auto storage = [&]() -> Storage& { return storages[storage_of[instruction.detail]]; };
         ops.insert(op);
         kinds.insert(instruction.kind);
-        if (op == Op::Load || op == Op::Store) storage().by_word = true;
+        if (is_word_access(op)) storage().by_word = true;
         if (op == Op::Store) storage().stored_by_word = true;
         if (op == Op::LoadVec4 || op == Op::StoreVec4 || is_matrix_access(op)) storage().by_vec4 = true;
+    }
+    if (!is_chained()) return;
+    check_early_accesses(program, schedule);
+    for (size_t operand = 0; operand < signature.binding_of.size(); ++operand) {
+        Storage& storage = storages[storage_of[operand]];
+        storage.coherent |= storage.writable || !signature.settled[operand];
+    }
+}
+
+// Until its first buffer barrier, a kernel runs beside those that it depends on.
+void Outline::check_early_accesses(const Program& program, const Schedule& schedule) const {
+    for (const int number : schedule.order) {
+        const Op op = program.instructions[number].op;
+        const uint32_t memory = program.instructions[number].detail;
+        if (op == Op::BufferBarrier) return;
+        const bool is_access = op == Op::Load || op == Op::LoadVec4 || op == Op::Store || op == Op::StoreVec4;
+        if ((!is_access && !is_matrix_access(op)) || memory >= signature.settled.size()) continue;
+        require(!is_statement(op) && signature.settled[memory], "kernel ", signature.name, " uses ",
+                program.memories[memory].name, " before it has waited for its inputs");
     }
 }
 

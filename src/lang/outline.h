@@ -18,6 +18,7 @@ struct Storage {
     bool by_word = false;
     bool by_vec4 = false;
     bool stored_by_word = false;
+    bool coherent = false;  ///< in a chain, it carries data from one kernel to another
 };
 
 /// What a dialect needs to know to frame a kernel's body.
@@ -42,8 +43,16 @@ struct Outline {
     bool uses_matrices() const {
         return uses_fragments() || kinds.contains(Kind::MatrixA) || kinds.contains(Kind::MatrixSum);
     }
+    bool is_chained() const { return ops.contains(Op::BufferBarrier); }
     bool uses_subgroups() const { return uses_matrices() || ops.contains(Op::ShuffleXor); }
+
+private:
+    void check_early_accesses(const Program& program, const Schedule& schedule) const;
 };
+
+constexpr bool is_word_access(Op op) {
+    return op == Op::Load || op == Op::Store || op == Op::LoadAtomic || op == Op::Increment;
+}
 
 constexpr bool is_matrix_access(Op op) {
     return op == Op::LoadMatrixRows || op == Op::LoadMatrixColumns || op == Op::StoreMatrixRows ||

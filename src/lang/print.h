@@ -22,6 +22,8 @@ struct Signature {
     /// The grid has two axes and may hold spare groups, which do nothing, or only some of the kernel's.
     /// The kernel still sees one index.
     bool folded = false;
+    /// For each operand of a kernel in a chain: whether none of the others that may run meanwhile writes it.
+    std::vector<bool> settled;
 };
 
 /// Runs `build` and prints what it made. Safe from any thread.

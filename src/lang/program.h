@@ -22,10 +22,11 @@ enum class Op : uint8_t {
     Convert, FloatBits, BitsFloat, Reinterpret, LowHalf, HighHalf, PackHalves, Half2Bits, BitsHalf2,
     Dot4, MakeVec4, Component, MatrixLength, MatrixMultiplyAdd, FragmentMultiplyAdd, FragmentMultiplyAddHalves,
     // Values that depend on when they are taken.
-    Read, Load, LoadVec4, LoadMatrixRows, LoadMatrixColumns, ShuffleXor, AnyLane, CounterRead,
+    Read, Load, LoadVec4, LoadMatrixRows, LoadMatrixColumns, ShuffleXor, AnyLane, CounterRead, LoadAtomic,
     // Statements. The first two also give a value.
     CounterAdd, Uniform, CounterSet, Declare, Assign, Store, StoreVec4, StoreMatrixRows, StoreMatrixColumns,
-    If, Else, Loop, End, Barrier, SubgroupBarrier, Return,
+    If, Else, Loop, End, Break, Barrier, SubgroupBarrier, Return,
+    Increment, Acquire, BufferBarrier,
 };
 // clang-format on
 

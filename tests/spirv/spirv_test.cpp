@@ -47,6 +47,7 @@ public:
     void read(const Range& /*source*/, void* /*target*/) override {}
     void copy(const Range& /*source*/, const Range& /*target*/) override {}
     void submit(const std::shared_ptr<Recording>& /*recording*/) override {}
+    std::shared_ptr<Buffer> alarm() override { return allocate(16); }
     Event signal() override { return 0; }
     void wait(Event /*event*/) override {}
     bool finished(Event /*event*/) override { return true; }
@@ -72,6 +73,7 @@ TEST(SpirV, EveryKernelOfACardWithFragmentsIsValid) {
                     .subgroup = 32,
                     .f16 = true,
                     .dot = true,
+                    .chains = true,
                     .matrix_units = {{fragment_shape}, {{16, 16, 16}}},
                     .matrix = MatrixShape{16, 16, 16},
                     .fragments = FragmentLayout{},

@@ -63,6 +63,7 @@ public:
     std::shared_ptr<Buffer> allocate_pinned(size_t bytes) override;
     Upload upload(std::span<const RangeCopy> copies) override;
     void join(Upload upload) override;
+    std::shared_ptr<Buffer> alarm() override { return real_->alarm(); }
 
     size_t held_bytes() const { return *held_; }
 

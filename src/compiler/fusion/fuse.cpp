@@ -287,6 +287,12 @@ private:
 
     gpu::MatmulInput matmul_input(const Tensor& x, size_t reads) {
         const std::optional<int> maker = flow_.maker(x);
+        const auto* hadamard = exclusive_maker(x, reads) && maker ? flow_[*maker].as<graph::Hadamard>() : nullptr;
+        if (hadamard != nullptr && flow_[*maker].outputs[0] == x &&
+            gpu::can_transform(capabilities_, hadamard->width)) {
+            take(*maker);
+            return {.input = gpu::Input::of(flow_[*maker].inputs[0]), .hadamard = hadamard->width};
+        }
         const graph::Norm* norm = maker ? rms_norm_of_width(flow_[*maker], x.columns) : nullptr;
         if (norm == nullptr) return {prologue(x, 3, reads)};
         const Node& node = flow_[*maker];

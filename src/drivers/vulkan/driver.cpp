@@ -88,7 +88,15 @@ private:
 
 class VulkanDevice final : public GpuDevice {
 public:
-    using GpuDevice::GpuDevice;
+    static constexpr bool has_alarm = true;
+
+    VulkanDevice(const Adapter& adapter, const DeviceInfo& info) : GpuDevice(adapter, info) {
+        constexpr std::array<uint32_t, 4> silent{};
+        alarm_ = std::make_shared<VulkanBuffer>(allocator_, sizeof silent, VulkanBuffer::Heap::Staging);
+        alarm_->put(0, silent.data(), sizeof silent);
+    }
+
+    std::shared_ptr<Buffer> alarm() override { return alarm_; }
 
     std::shared_ptr<Recording> record(std::vector<Command> commands, bool timed) override {
         return std::make_shared<VulkanRecording>(context_, std::move(commands), timed);

@@ -63,6 +63,25 @@ F32 sigmoid(F32 x) { return 1.0F / (bounded_exp(-x) + 1.0F); }
 // Some drivers' tanh gives NaN for large arguments.
 F32 softcap(F32 x, float limit) { return limit - (2 * limit) / (bounded_exp(x * (2 / limit)) + 1.0F); }
 
+// Butterflies between a thread's own columns, and then between threads.
+std::vector<F32> hadamard(Kernel& k, std::vector<F32> values, int width) {
+    const int span = static_cast<int>(values.size());
+    for (int distance = 1; distance < width; distance *= 2) {
+        std::vector<F32> mixed;
+        if (distance < span) {
+            for (int i = 0; i < span; ++i)
+                mixed.push_back((i & distance) == 0 ? values[i] + values[i + distance]
+                                                    : values[i - distance] - values[i]);
+        } else {
+            const std::vector<F32> others = k.exchange(values, distance / span);
+            const F32 sign = select((k.thread() & distance / span) == 0, F32(1.0F), -1.0F);
+            for (int i = 0; i < span; ++i) mixed.push_back(fma(values[i], sign, others[i]));
+        }
+        values = std::move(mixed);
+    }
+    return values;
+}
+
 Fused::Fused(LaunchBuilder& builder, const Formula& formula, bool in_place) : formula_(formula) {
     for (const auto& [what, left, right] : formula.terms) {
         builder.fix(what.index(), left, right);

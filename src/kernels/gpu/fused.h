@@ -9,6 +9,9 @@ namespace millrace::gpu {
 F32 clamped(F32 x, float limit);
 F32 sigmoid(F32 x);
 F32 softcap(F32 x, float limit);
+/// Transforms each `width` columns, where adjacent threads hold adjacent `values`. It leaves out the factor
+/// 1 / sqrt(width), and is reached as Kernel::exchange is.
+std::vector<F32> hadamard(Kernel& k, std::vector<F32> values, int width);
 
 /// A formula whose tensors are operands of a launch.
 class Fused {

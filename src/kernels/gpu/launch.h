@@ -26,6 +26,7 @@ struct Operand {
     graph::Tensor tensor;
     Access access = Access::Read;
     int piece = 0;
+    bool settled = false;  ///< no other launch of the segment writes its value; known only in a chain
 
     bool written() const { return access == Access::Write || access == Access::Update; }
 };
@@ -41,6 +42,10 @@ struct Launch {
     uint32_t groups = 1;
     int threads = 0;
     std::function<void(lang::Kernel&)> build;
+    /// Operands that it reads before Kernel::await_inputs, if it starts early. With none, it does not call that.
+    std::vector<int> read_early;
+    /// Its workgroups are small and long. If they started early, they would crowd onto the first units to come free.
+    bool needs_idle_device = false;
     /// The least that it must move and compute.
     double bytes = 0;
     double flops = 0;

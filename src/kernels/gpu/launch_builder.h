@@ -47,6 +47,12 @@ public:
         launch_.flops += flops;
     }
 
+    /// As in Launch. Absent operands may be among them.
+    void read_early(std::initializer_list<int> operands) {
+        for (const int operand : operands)
+            if (operand >= 0) launch_.read_early.push_back(operand);
+    }
+    void start_on_idle_device() { launch_.needs_idle_device = true; }
     void at_worst(double times) { launch_.worst_case = times; }
 
     /// `build` runs later, if at all, so it captures by value.

@@ -19,6 +19,7 @@ struct MatmulInput {
     Input input;
     std::optional<float> epsilon;
     Tensor norm_weight;
+    int hadamard = 1;  ///< the width of a transform in place of the norm
 };
 
 /// One weight, or two of one shape and type whose results meet in the output's formula.
@@ -39,6 +40,8 @@ struct Experts {
 
 /// Matmuls of the same rows. With experts, there is one matmul.
 void multiply(Target& target, const MatmulInput& x, const std::vector<FusedMatmul>& matmuls, const Experts& experts);
+/// Whether `multiply` can take this MatmulInput::hadamard.
+bool can_transform(const Capabilities& capabilities, int width);
 /// Whether `multiply` can take Experts::shares with these.
 bool can_combine(const Capabilities& capabilities, const Tensor& weights, const Tensor& x, const Tensor& ids);
 

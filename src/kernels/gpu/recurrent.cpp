@@ -39,6 +39,11 @@ struct Runs {
     Runs(LaunchBuilder& builder, const Tensor& runs, int rows)
         : view(builder.read("runs", runs)), count(builder.argument(runs.rows)), rows(builder.argument(rows)) {}
 
+    SpanFields nearest(Kernel& k, U32 run) const { return {k, view, min(run, count.in(k)-1)}; }
+    Bool has_rows(const Kernel& k, U32 run, const SpanFields& fields) const {
+        return run < count.in(k) && fields.rows != 0;
+    }
+
     /// Ends the workgroups of that extra run, which clear `width` columns from `first`.
     void clear_padding(Kernel& k, U32 run, const View& output, U32 first, int width) const {
         k.when(run == count.in(k), [&] {
@@ -110,17 +115,20 @@ public:
           line_(k.let("line", min(first_line + team_, op.head - 1))),
           skip_(op.delta ? std::nullopt : std::optional(op.constants[2].load(head))) {}
 
-    void run(const SpanFields& run) {
+    void load_state(const SpanFields& run, Bool exists) {
         state_ = k_.vars<F32>("state", 4 * shape_.vec4s, 0.0F);
         // A spare team or lane must not read the words that another writes.
-        when_below(k_, first_line_ + team_, op_.head, round_up(op_.head, shape_.lines), [&] {
+        k_.when(exists && !run.fresh && first_line_ + team_ < op_.head, [&] {
             for (int q = 0; q < shape_.vec4s; ++q) {
                 when_below(k_, vec4(q), divide_up(op_.size, 4), (q + 1) * shape_.lanes, [&] {
                     const Four stored = line_in(run.slot).load4(vec4(q), (q + 1) * shape_.lanes);
-                    for (int i = 0; i < 4; ++i) state_[4 * q + i] = select(run.fresh, 0.0F, stored[i]);
+                    for (int i = 0; i < 4; ++i) state_[4 * q + i] = stored[i];
                 });
             }
         });
+    }
+
+    void run(const SpanFields& run) {
         if (shape_.chunk == 0) {
             k_.long_loop("row", run.first, run.first + run.rows, 1, [&](U32 row) {
                 store_outputs(row, {advance(inputs(row), value(row, line_))});
@@ -296,16 +304,20 @@ void recur(Target& target, LaunchBuilder& builder, const Recurrence& op, const T
     builder.fix(op.heads, op.size, shape.chunk);
     const double cells = 1.0 * op.heads * op.head * op.size;
     builder.costs(8 * cells * run_table.rows, (op.delta ? 7 : 5) * cells * rows);
+    builder.read_early({runs.view.operand, op.state.operand, op.constants.operand});
     const int blocks = divide_up(op.head, shape.lines);
     target.launches.push_back(
         builder.finish((run_table.rows + int64_t{1}) * op.heads * blocks, threads, [=](Kernel& k) {
             const U32 index = k.let("run", k.group_id() / (op.heads * blocks));
             const U32 head = k.let("head", k.group_id() / blocks % op.heads);
             const U32 block = k.let("block", k.group_id() % blocks);
+            const SpanFields run = runs.nearest(k, index);
+            Recur recur(k, op, shape, head, block * shape.lines);
+            recur.load_state(run, runs.has_rows(k, index, run));
+            k.await_inputs();
             runs.clear_padding(k, index, op.output, select(block == 0, head * op.head, op.output.columns), op.head);
-            const SpanFields run(k, runs.view, index);
             k.leave_if(run.rows == 0);
-            Recur(k, op, shape, head, block * shape.lines).run(run);
+            recur.run(run);
         }));
 }
 
@@ -328,22 +340,26 @@ void convolve(Target& target, const graph::Node& node) {
     const int blocks = divide_up(x.columns, threads);
     const int chunk_count = std::min(divide_up(rows, chunk), divide_up(64, node.inputs[4].rows));
     const Argument chunks = builder.argument(chunk_count);
+    builder.read_early({runs.view.operand, state.operand, weight.operand, bias.operand});
     target.launches.push_back(
         builder.finish((int64_t{1} * node.inputs[4].rows * chunk_count + 1) * blocks, threads, [=](Kernel& k) {
             const U32 index = k.let("run", k.group_id() / blocks / chunks.in(k));
             const U32 own_chunk = k.let("own_chunk", k.group_id() / blocks % chunks.in(k));
             const U32 channel = k.let("channel", k.group_id() % blocks * threads + k.thread());
-            runs.clear_padding(k, index, y, k.group_id() % blocks * threads, threads);
-            const SpanFields run(k, runs.view, index);
-            k.leave_if(channel >= x.columns || run.rows == 0);
-            std::vector<F32> taps;
-            for (int tap = 0; tap <= past; ++tap) taps.push_back(weight[channel].load(tap));
-            const F32 shift = bias ? bias[0].load(channel) : F32(0.0F);
+            const SpanFields run = runs.nearest(k, index);
+            auto taps = k.vars<F32>("tap", past + 1, 0.0F);
+            Var<F32> shift("shift", 0.0F);
             auto held = k.vars<F32>("held", past, 0.0F);
-            k.when(own_chunk == 0, [&] {
-                for (int i = 0; i < past; ++i)
-                    held[i] = select(run.fresh, 0.0F, state[run.slot].load(channel + i * x.columns));
+            k.when(runs.has_rows(k, index, run) && channel < x.columns, [&] {
+                for (int tap = 0; tap <= past; ++tap) taps[tap] = weight[channel].load(tap);
+                if (bias) shift = bias[0].load(channel);
+                k.when(own_chunk == 0 && !run.fresh, [&] {
+                    for (int i = 0; i < past; ++i) held[i] = state[run.slot].load(channel + i * x.columns);
+                });
             });
+            k.await_inputs();
+            runs.clear_padding(k, index, y, k.group_id() % blocks * threads, threads);
+            k.leave_if(channel >= x.columns || run.rows == 0);
             // Counted from the oldest row of the state. With no branch, all these loads are in flight together.
             // NVIDIA's OpenCL gave wrong sums for max(at, past) - past with the state stored before the rows.
             const auto history = [&](U32 at) {
@@ -364,8 +380,8 @@ void convolve(Target& target, const graph::Node& node) {
 
                 const U32 end = run.first + min(begin + chunk, run.rows);
                 k.long_loop("row", run.first + begin, end, 1, [&](U32 row) {
-                    Var<F32> sum("sum", shift);
-                    for (int i = 0; i <= past; ++i) sum = fma(window[i], taps[i], sum);
+                    Var<F32> sum("sum", shift.get());
+                    for (int i = 0; i <= past; ++i) sum = fma(window[i], taps[i].get(), sum);
                     for (int i = 0; i < past; ++i) window[i] = window[i + 1].get();
                     k.when(row + 1 < end, [&] { window[past] = x[row + 1].load(channel); });
                     y[row].store(channel, op.activated != 0 ? sum * sigmoid(sum) : sum.get());

@@ -1,5 +1,6 @@
 #include "lang/spirv/spirv.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/numbers.h"
@@ -9,11 +10,23 @@ namespace millrace::lang {
 namespace spirv {
 namespace {
 
+// Memory semantics.
+constexpr uint32_t of_arrays =
+    uint32_t{spv::MemorySemanticsAcquireReleaseMask} | spv::MemorySemanticsWorkgroupMemoryMask;
+constexpr uint32_t of_buffers = uint32_t{spv::MemorySemanticsAcquireReleaseMask} |
+                                spv::MemorySemanticsUniformMemoryMask | spv::MemorySemanticsMakeAvailableMask |
+                                spv::MemorySemanticsMakeVisibleMask;
+constexpr uint32_t acquiring = uint32_t{spv::MemorySemanticsAcquireMask} | spv::MemorySemanticsUniformMemoryMask |
+                               spv::MemorySemanticsMakeVisibleMask;
+constexpr uint32_t releasing = uint32_t{spv::MemorySemanticsReleaseMask} | spv::MemorySemanticsUniformMemoryMask |
+                               spv::MemorySemanticsMakeAvailableMask;
+
 /// A storage's variables: its array of words and its array of vec4s, either of which may be absent.
 struct Views {
     spv::StorageClass storage = spv::StorageClassWorkgroup;
     Id words = 0;
     Id vec4s = 0;
+    bool coherent = false;  ///< as in Storage
 };
 
 /// A branch or a loop that is open.
@@ -40,6 +53,7 @@ public:
             builder_.need(spv::CapabilityCooperativeMatrixKHR, "SPV_KHR_cooperative_matrix");
             builder_.need(spv::CapabilityVulkanMemoryModel);
         }
+        if (outline_.is_chained()) builder_.need(spv::CapabilityVulkanMemoryModel);
         for (const Storage& storage : outline_.storages) views_.push_back(declare(storage));
         load_arguments();
         load_place();
@@ -70,14 +84,15 @@ private:
                                                 builder_.block({builder_.runtime_array(type(kind), bytes)}));
             builder_.decorate(buffer, spv::DecorationDescriptorSet, {0});
             builder_.decorate(buffer, spv::DecorationBinding, {static_cast<uint32_t>(views_.size())});
-            if (!storage.writable) builder_.decorate(buffer, spv::DecorationNonWritable);
+            if (!storage.writable && !storage.coherent) builder_.decorate(buffer, spv::DecorationNonWritable);
             const bool aliases = storage.writable && storage.by_word && storage.by_vec4;
             builder_.decorate(buffer, aliases ? spv::DecorationAliased : spv::DecorationRestrict);
             return buffer;
         };
         return {.storage = spv::StorageClassStorageBuffer,
                 .words = storage.by_word ? view(Kind::U32, 4) : 0,
-                .vec4s = storage.by_vec4 ? view(Kind::UVec4, 16) : 0};
+                .vec4s = storage.by_vec4 ? view(Kind::UVec4, 16) : 0,
+                .coherent = storage.coherent};
     }
 
     void load_arguments() {
@@ -125,7 +140,7 @@ private:
     Id address(const Instruction& instruction) {
         const Op op = instruction.op;
         const Views& target = views(instruction);
-        const bool is_word = op == Op::Load || op == Op::Store;
+        const bool is_word = is_word_access(op);
         const bool is_buffer = target.storage == spv::StorageClassStorageBuffer;
         const auto quarter = [&](Id words) { return math_.on_words(spv::OpShiftRightLogical, {words, word(2)}); };
         Id index = operand(instruction, 0);
@@ -146,6 +161,7 @@ private:
             operands.push_back(direction | spv::MemoryAccessNonPrivatePointerMask);
             operands.push_back(word(spv::ScopeWorkgroup));
         }
+        if (views(instruction).coherent) operands.push_back(spv::MemoryAccessNonPrivatePointerMask);
         return operands;
     }
 
@@ -164,9 +180,13 @@ private:
         return word(by_rows ? spv::CooperativeMatrixLayoutRowMajorKHR : spv::CooperativeMatrixLayoutColumnMajorKHR);
     }
 
-    void barrier(spv::Scope scope) {
-        const Id semantics = word(spv::MemorySemanticsAcquireReleaseMask | spv::MemorySemanticsWorkgroupMemoryMask);
-        builder_.statement(spv::OpControlBarrier, {word(scope), word(scope), semantics});
+    void barrier(spv::Scope scope, uint32_t semantics) {
+        builder_.statement(spv::OpControlBarrier, {word(scope), word(scope), word(semantics)});
+    }
+
+    void break_loop() {
+        builder_.statement(spv::OpBranch, {std::ranges::find_last_if(open_, &Construct::loop).front().end});
+        has_left_ = true;
     }
 
     void leave() {
@@ -282,8 +302,19 @@ private:
             case Op::If: open_branch(value(0)); break;
             case Op::Else: begin_otherwise(); break;
             case Op::End: close(); break;
-            case Op::Barrier: barrier(spv::ScopeWorkgroup); break;
-            case Op::SubgroupBarrier: barrier(spv::ScopeSubgroup); break;
+            case Op::Break: break_loop(); break;
+            case Op::Barrier: barrier(spv::ScopeWorkgroup, of_arrays); break;
+            case Op::SubgroupBarrier: barrier(spv::ScopeSubgroup, of_arrays); break;
+            case Op::BufferBarrier: barrier(spv::ScopeWorkgroup, of_buffers); break;
+            case Op::Acquire:
+                builder_.statement(spv::OpMemoryBarrier, {word(spv::ScopeQueueFamily), word(acquiring)});
+                break;
+            case Op::LoadAtomic:
+                return math_.on_words(spv::OpAtomicLoad, {address(instruction), word(spv::ScopeQueueFamily),
+                                                          word(spv::MemorySemanticsMaskNone)});
+            case Op::Increment:
+                return math_.on_words(spv::OpAtomicIIncrement,
+                                      {address(instruction), word(spv::ScopeQueueFamily), word(releasing)});
             case Op::Return: leave(); break;
             default: return compute(instruction);
         }
@@ -301,7 +332,7 @@ private:
     Id thread_ = 0;
     Id group_ = 0;
     std::vector<Construct> open_;
-    bool has_left_ = false;  ///< the current block has ended in a return
+    bool has_left_ = false;  ///< the current block has ended in a return or a break
 };
 
 }  // namespace

@@ -117,6 +117,9 @@ Capabilities capabilities_of(const Properties& properties, const Features& featu
                            amd.shaderEngineCount * amd.shaderArraysPerEngineCount * amd.computeUnitsPerShaderArray;
     result.f16 = features.small_types.shaderFloat16 == VK_TRUE;
     result.dot = features.dot.shaderIntegerDotProduct == VK_TRUE;
+    // Vulkan promises no order of workgroups, so this is only for the driver on which it was tried.
+    result.chains = properties.driver.driverID == VK_DRIVER_ID_NVIDIA_PROPRIETARY &&
+                    features.memory_model.vulkanMemoryModel == VK_TRUE;
     if (result.f16 && result.subgroup > 0 && features.memory_model.vulkanMemoryModel == VK_TRUE) {
         result.matrix_units = matrix_units_of(properties, result.subgroup);
         result.matrix = matrix_of(result.matrix_units);

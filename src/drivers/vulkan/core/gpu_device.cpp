@@ -241,6 +241,9 @@ void GpuDevice::retire_oldest() {
     Batch& oldest = *in_flight_.front();
     guarded([&] {
         context_.wait(oldest.fence);
+        uint32_t raised = 0;
+        if (alarm_) alarm_->get(0, &raised, sizeof raised);
+        require(raised == 0, "a kernel waited in vain for the one before it; --disable chain avoids such waits");
         for (const Read& read : oldest.reads) read.deliver(*oldest.staging);
         oldest.submission->reset();
         if (oldest.readback) oldest.readback->reset();

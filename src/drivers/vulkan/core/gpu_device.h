@@ -25,6 +25,8 @@ public:
 /// The stream of both drivers. It gathers calls into batches; an event is a count of batches.
 class GpuDevice : public Device {
 public:
+    static constexpr bool has_alarm = false;
+
     GpuDevice(const Adapter& adapter, const DeviceInfo& info);
     ~GpuDevice() override;
 
@@ -50,6 +52,7 @@ protected:
 
     const Context context_;
     const Allocator allocator_;
+    std::shared_ptr<VulkanBuffer> alarm_;  ///< null unless the driver can bind one
 
 private:
     struct Batch;
@@ -75,7 +78,11 @@ private:
 template <class Kind>
 class GpuBackend : public Backend {
 public:
-    std::vector<DeviceInfo> devices() override { return instance_.describe(); }
+    std::vector<DeviceInfo> devices() override {
+        std::vector<DeviceInfo> all = instance_.describe();
+        for (DeviceInfo& device : all) device.capabilities.chains &= Kind::has_alarm;
+        return all;
+    }
 
     std::unique_ptr<Device> open(size_t index, const DeviceInfo& info) override {
         return std::make_unique<Kind>(instance_.adapter(index), info);

@@ -3,38 +3,25 @@
 #include <cmath>
 #include <numbers>
 
+#include "kernels/gpu/fused.h"
+
 namespace millrace::gpu {
 namespace {
 
 /// Every thread calls it, also one whose head is past the last and does not `exist`.
 using Store = std::function<void(Kernel&, Bool exists, U32 row, U32 head, U32 lane, const std::vector<F32>& values)>;
 
-/// Butterflies between a thread's own columns, and then between threads.
-std::vector<F32> hadamard(Kernel& k, std::vector<F32> values, int width) {
-    const int span = static_cast<int>(values.size());
-    for (int distance = 1; distance < width; distance *= 2) {
-        std::vector<F32> mixed;
-        if (distance < span) {
-            for (int i = 0; i < span; ++i)
-                mixed.push_back((i & distance) == 0 ? values[i] + values[i + distance]
-                                                    : values[i - distance] - values[i]);
-        } else {
-            const std::vector<F32> others = k.exchange(values, distance / span);
-            const F32 sign = select((k.thread() & distance / span) == 0, F32(1.0F), -1.0F);
-            for (int i = 0; i < span; ++i) mixed.push_back(fma(values[i], sign, others[i]));
-        }
-        values = std::move(mixed);
-    }
-    return values;
-}
-
-Launch each_head(const Target& target, LaunchBuilder& builder, const Heads& heads, bool quantized, const Store& store) {
+Launch each_head(const Target& target, LaunchBuilder& builder, const Heads& heads, Type type, const Store& store) {
+    const bool quantized = is_quantized(type);
     const HeadReader reader(builder, heads);
     const int padded = quantized ? round_up(heads.size, 2 * quant::CacheLayout::block) : graph::padded_head(heads.size);
     // Teams that exchange columns keep within the usual subgroup.
     const int most_lanes = heads.hadamard > 1 && !quantized ? 32 : 64;
-    const int span =
-        std::max(quantized ? 8 : 2, HeadReader::span_for(padded, std::min(most_lanes, target.threads(256))));
+    // A thread makes whole words of the cache.
+    const int span = std::max(type == Type::Q4_0 ? 8
+                              : quantized        ? 4
+                                                 : 2,
+                              HeadReader::span_for(padded, std::min(most_lanes, target.threads(256))));
     const int lanes = power_above(divide_up(padded, span));
     const int threads = target.threads(128);
     const int count = heads.x.columns / heads.size;
@@ -112,7 +99,7 @@ void write_heads(Target& target, const Heads& heads, const Tensor& output) {
             k.when(exists && column < size, [&] { y[row].store(head * size + column, values[i]); });
         }
     };
-    target.launches.push_back(each_head(target, builder, heads, false, store));
+    target.launches.push_back(each_head(target, builder, heads, Type::F32, store));
 }
 
 void write_cache(Target& target, const Heads& heads, const Tensor& row_info, const Tensor& pages, const Tensor& cache,
@@ -126,7 +113,7 @@ void write_cache(Target& target, const Heads& heads, const Tensor& row_info, con
         const auto kv_slot = [&] { return table.kv_slot(k, run, place.position(row)); };
         y.write(k, exists && !RowInfos::padding(run), kv_slot, head, lane, values);
     };
-    target.launches.push_back(each_head(target, builder, heads, is_quantized(type), store));
+    target.launches.push_back(each_head(target, builder, heads, type, store));
 }
 
 }  // namespace millrace::gpu

@@ -25,6 +25,7 @@ public:
           stride_(builder.argument(static_cast<uint32_t>(pages.stride))),
           mask_(builder.argument(pages.columns - 1)) {}
 
+    int operand() const { return operand_; }
     U32 page(const Kernel& k, U32 run, U32 position) const {
         return Words(operand_).load(run * stride_.in(k) + (position / graph::page_size & mask_.in(k)));
     }

@@ -11,6 +11,7 @@ public:
 
     /// What a thread takes so that its loads are 16 bytes wide, or as near as is useful.
     static int widest_span(const quant::CacheLayout& layout) { return layout.quantized() ? 16 : 8; }
+    int operand() const { return view_.operand; }
     int widest_span() const { return widest_span(layout_); }
     /// The words that `fetch` gives.
     static int words(const quant::CacheLayout& layout, int span) {

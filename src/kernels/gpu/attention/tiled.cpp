@@ -331,6 +331,7 @@ void tiled_attention(Target& target, const TiledAttentionSchedule& schedule, con
     const Geometry geometry(target.capabilities, job.op, subgroups, schedule.kv_slots);
     LaunchBuilder builder("attention_tiled");
     builder.fix(schedule.kv_slots);
+    builder.start_on_idle_device();
     const int tiles = divide_up(job.output.rows, geometry.rows);
     const Operands operands{Context(builder, job), builder.read("queries", job.queries.x),
                             builder.write("output", job.output), builder.argument(job.output.rows),

@@ -96,8 +96,11 @@ public:
         for (int i = 0; i < 2 * schedule_.kv_slots; ++i)
             fetched_.push_back(k_.vars<U32>("fetched", cache(i % 2).words(8), 0));
         k_.pin([&] { find_kv_slots(begin); });
+        const bool is_early = k_.is_early();
+        if (is_early) k_.pin([&] { fetch(begin); });
+        k_.await_inputs();
         const Words prepared = prepare();
-        k_.pin([&] { fetch(begin); });
+        if (!is_early) k_.pin([&] { fetch(begin); });
         k_.barrier();
         start(prepared);
         const int step = schedule_.splits * schedule_.chunk();
@@ -326,6 +329,9 @@ void vector_attention(Target& target, const Attending& fused) {
     LaunchBuilder builder(schedule.splits > 1 ? "attention_split" : "attention");
     builder.fix(schedule.heads, schedule.kv_slots, schedule.splits, job.fresh.has_value());
     const Operands operands(builder, job, result);
+    const Context& context = operands.context;
+    builder.read_early(
+        {context.row_info.view.operand, context.pages.operand(), context.keys.operand(), context.values.operand()});
     target.launches.push_back(builder.finish(static_cast<int64_t>(items) / schedule.heads * schedule.splits,
                                              schedule.threads,
                                              [=](Kernel& k) { VectorAttention(k, schedule, operands).run(); }));

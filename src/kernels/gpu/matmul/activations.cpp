@@ -1,5 +1,7 @@
 #include "kernels/gpu/matmul/activations.h"
 
+#include <cmath>
+
 #include "kernels/gpu/decoder.h"
 
 namespace millrace::gpu {
@@ -36,11 +38,12 @@ ActivationQuantizer::ActivationQuantizer(LaunchBuilder& builder, const MatmulInp
     : source_(builder, x.input, false),
       weight_(builder.read("norm", x.norm_weight)),
       epsilon_(x.epsilon),
+      hadamard_(x.hadamard),
       columns_(x.input.columns),
       layout_(activations) {
     builder.fix(static_cast<int>(activations.format), activations.groups, activations.interleaved,
                 static_cast<int>(activations.range), x.epsilon.has_value(),
-                std::bit_cast<uint32_t>(x.epsilon.value_or(0)));
+                std::bit_cast<uint32_t>(x.epsilon.value_or(0)), x.hadamard);
 }
 
 /// The columns that a thread takes in a turn. Shuffles find the rest of a group of bytes.
@@ -76,14 +79,17 @@ ActivationQuantizer::Early ActivationQuantizer::variables(Kernel& k) const {
     return early;
 }
 
-void ActivationQuantizer::fetch(Kernel& k, U32 row, Early& early) const {
+void ActivationQuantizer::fetch(Kernel& k, U32 row, Early& early, Fetching what) const {
     const int spans = layout_.groups * group_size / span(k);
     for (int turn = 0; turn < std::ssize(early); ++turn) {
         const U32 index = k.thread() + turn * k.threads();
         when_below(k, index, spans, (turn + 1) * k.threads(), [&] {
-            size_t next = 0;
-            for (const Four& four : fetch_span(k, row, index, spans)) {
-                for (const F32& value : four) early[turn][next++] = value;
+            // A load whose value is not used is not printed.
+            const std::vector<Four> fetched = fetch_span(k, row, index, spans);
+            for (int i = 0; i < std::ssize(fetched); ++i) {
+                const bool is_weight = weight_ && i % (source_.tensors() + 1) == source_.tensors();
+                if (what == (is_weight ? Fetching::Row : Fetching::NormWeight)) continue;
+                for (int column = 0; column < 4; ++column) early[turn][4 * i + column] = fetched[i][column];
             }
         });
     }
@@ -103,7 +109,10 @@ F32 ActivationQuantizer::each_span(Kernel& k, U32 row, const Early& early, const
             if (epsilon_) squares += x[0] * x[0] + x[1] * x[1] + x[2] * x[2] + x[3] * x[3];
             for (int i = 0; i < 4; ++i) values.push_back(weight_ ? x[i] * own.back()[i] : x[i]);
         }
-        body(index, reach, values);
+        if (hadamard_ == 1) return body(index, reach, values);
+        Values scaled;
+        for (const F32& value : values) scaled.push_back(value * (1 / std::sqrt(static_cast<float>(hadamard_))));
+        body(index, reach, hadamard(k, scaled, hadamard_));
     };
     if (early.empty())
         k.loop("span", k.thread(), reach, k.threads(),
@@ -177,6 +186,11 @@ std::array<F32, 2> ActivationQuantizer::quantize_halves(Kernel& k, U32 row, cons
                    [&] { into.store_vec4(start / 4 + place, make_vec4(pair(0), pair(1), pair(2), pair(3))); });
     });
     return {squares, factor};
+}
+
+// A thread holds at least four columns, and only a subgroup is sure to take its turn together.
+bool can_transform(const Capabilities& capabilities, int width) {
+    return width <= 4 * std::max(1, capabilities.subgroup);
 }
 
 Tensor quantize_activations(Target& target, const MatmulInput& x, const ActivationLayout& activations, int padding) {

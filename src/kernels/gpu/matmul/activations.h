@@ -47,7 +47,8 @@ public:
     using Early = std::vector<std::vector<Var<F32>>>;
     /// Makes the variables for a row, and then loads it, so that the caller can pin these loads before others.
     Early variables(Kernel& k) const;
-    void fetch(Kernel& k, U32 row, Early& early) const;
+    enum class Fetching { Both, NormWeight, Row };
+    void fetch(Kernel& k, U32 row, Early& early, Fetching what = Fetching::Both) const;
 
     /// The whole workgroup quantises `row` at word `start` of `into`, all but its factor, and returns this thread's
     /// share of the sum of squares. It ends with no barrier.
@@ -55,6 +56,7 @@ public:
     /// The same for halves; it also gives the factor that undoes their scaling.
     std::array<F32, 2> quantize_halves(Kernel& k, U32 row, const Early& early, Words into, U32 start) const;
 
+    int norm_operand() const { return weight_.operand; }
     bool normalized() const { return epsilon_.has_value(); }
     F32 norm_factor(F32 squares) const { return rsqrt(squares / static_cast<float>(columns_) + *epsilon_); }
 
@@ -70,6 +72,7 @@ private:
     Source source_;
     View weight_;
     std::optional<float> epsilon_;
+    int hadamard_;
     int columns_;
     ActivationLayout layout_;
 };

@@ -50,9 +50,12 @@ public:
         const U32 begin = k_.let("begin", part_ * each * (4 / phases_));
         const U32 end = k_.let(
             "end", (schedule_.workgroups_k > 1 ? min(part_ * each + each, steps_) : U32(steps_)) * (4 / phases_));
+        const bool is_early = k_.is_early();
+        if (is_early) k_.pin([&] { fetch_weights(begin, 0, weights_[0].size()); });
+        k_.await_inputs();
         k_.pin([&] {
             for (int phase = 0; phase < (staged() ? 1 : 4); ++phase) fetch_activations(begin, phase);
-            fetch_weights(begin, 0, weights_[0].size());
+            if (!is_early) fetch_weights(begin, 0, weights_[0].size());
         });
         k_.barrier();
         k_.long_loop("turn", begin, end, 1, [&](U32 turn) { take(turn, min(turn + 1, end - 1)); });
@@ -319,6 +322,8 @@ void fragment_matmul(Target& target, const FragmentSchedule& schedule, const Wor
         };
     }
     count_costs(builder, work, piece);
+    for (const Weight& weight : operands.weights)
+        if (work.kind == Work::Kind::Dense) builder.read_early({weight.operand});
     const int64_t tiles = divide_up(piece.rows(), schedule.rows() / piece.streams());
     target.launches.push_back(builder.finish(tiles * parts * tile_map.count(), schedule.threads(), [=](Kernel& k) {
         const Words slab = k.shared("slab", schedule.shared_bytes() / 4);

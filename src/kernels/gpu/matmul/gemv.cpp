@@ -7,6 +7,7 @@
 namespace millrace::gpu {
 namespace {
 
+using Fetching = ActivationQuantizer::Fetching;
 using Reading = GemvSchedule::Reading;
 
 /// What the parts of a launch share.
@@ -48,12 +49,21 @@ public:
         for (int token = 0; token < schedule_.tokens && common_.quantizer; ++token) {
             early.push_back(token < 2 ? common_.quantizer->variables(k_) : ActivationQuantizer::Early());
         }
-        // The rows to quantise are needed first, so they must not queue behind the weights.
-        k_.pin([&] {
-            for (size_t token = 0; token < early.size(); ++token)
-                common_.quantizer->fetch(k_, block_.input_row(token), early[token]);
-        });
-        k_.when(k_part_ < k_.opaque(batches_), [&] { in_own_part([&](size_t part) { fetch(part, k_part_); }); });
+        // The rows to quantise are needed first, so they must not queue behind the weights, unless they are not ready.
+        const bool is_early = k_.is_early();
+        const auto fetch_rows = [&](Fetching what) {
+            k_.pin([&] {
+                for (size_t token = 0; token < early.size(); ++token)
+                    common_.quantizer->fetch(k_, block_.input_row(token), early[token], what);
+            });
+        };
+        if (is_early) {
+            fetch_rows(Fetching::NormWeight);
+            fetch_first();
+        }
+        k_.await_inputs();
+        fetch_rows(is_early ? Fetching::Row : Fetching::Both);
+        if (!is_early) fetch_first();
         const Activations x = quantize(early);
         const int reduced_at_once = schedule_.reduced_at_once(k_.capabilities(), streams_);
         const Words partial = k_.shared("partial", reduced_at_once * streams_ * k_.threads());
@@ -103,6 +113,10 @@ private:
                        decoders_[part].fetch(Words(own.weights[stream].operand), tile, row % tile_rows, batch));
             }
         }
+    }
+
+    void fetch_first() {
+        k_.when(k_part_ < k_.opaque(batches_), [&] { in_own_part([&](size_t part) { fetch(part, k_part_); }); });
     }
 
     /// If the old words outlived a branch that fetches new ones, those would need other registers, and be copied back.
@@ -303,6 +317,9 @@ Launch gemv(const GemvSchedule& schedule, const Work& work, std::span<const Piec
         parts.emplace_back(builder, piece);
         ends.push_back((ends.empty() ? 0 : ends.back()) + schedule.workgroups(piece));
         count_costs(builder, work, piece);
+        for (const Weight& weight : parts.back().weights)
+            if (work.kind == Work::Kind::Dense)
+                builder.read_early({weight.operand, common.quantizer ? common.quantizer->norm_operand() : -1});
     }
     return builder.finish(static_cast<int64_t>(ends.back()) * tile_map.count(), schedule.threads(), [=](Kernel& k) {
         const U32 tile = k.let("tile", tile_map.tile(k));

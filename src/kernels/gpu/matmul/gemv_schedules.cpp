@@ -41,7 +41,7 @@ public:
             tokens_ <= most_self_quantized_tokens) {
             // Two streams leave no registers to fetch ahead. Several smaller workgroups on a unit make up for that,
             // as one computes while another waits.
-            const bool small_first = streams_ > 1 && work_.kind == Work::Kind::Dense;
+            const bool small_first = streams_ > 1 && tokens_ == 1 && work_.kind == Work::Kind::Dense;
             for (int threads = small_first ? 256 : resident_threads; threads <= resident_threads; threads *= 2) {
                 GemvSchedule whole = shape(threads);
                 whole.reading = Reading::Whole;
@@ -110,7 +110,9 @@ private:
         }
         if (schedule.lanes > threads / 4) schedule.lanes = round_up(schedule.lanes, tile_rows);
         if (!split(schedule, threads)) return std::nullopt;
-        schedule.spare_registers = tokens_ == 1 && threads == resident_threads && 4 * schedule.threads() <= 3 * threads;
+        // For a few rows a batch is one group, which leaves room too.
+        schedule.spare_registers = tokens_ == 1 ? threads == resident_threads && 4 * schedule.threads() <= 3 * threads
+                                                : tokens_ <= 4 && quantized_;
         return schedule;
     }
 
