@@ -77,6 +77,12 @@ public:
         }
     }
 
+    std::shared_ptr<Buffer> alarm() override {
+        const auto word = std::make_shared<Cells>(16);
+        word->cells.front().bits = 0;
+        return word;
+    }
+
     Event signal() override { return 0; }
     void wait(Event /*event*/) override {}
     bool finished(Event /*event*/) override { return true; }

@@ -34,6 +34,7 @@ struct Kind {
                 .subgroup = subgroup,
                 .f16 = true,
                 .dot = true,
+                .chains = fragments.has_value(),
                 .matrix_units = fragments ? units : std::vector<MatrixUnit>{},
                 .matrix = matrix};
     }

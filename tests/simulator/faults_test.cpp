@@ -55,6 +55,33 @@ TEST(Simulator, WorkgroupsMayNotShareAWordThatOneWrites) {
     EXPECT_THAT([&] { run(overtakes); }, throws("may not have read"));
 }
 
+TEST(Simulator, AWaitOrdersOnlyTheWorkgroupsThatItHasSeen) {
+    const auto wait_for = [](uint32_t increments, bool acquires) {
+        const auto card = open_card({});
+        const Range all{card->allocate(16), 0, 16};
+        const auto command = [&](uint32_t groups, const std::function<void(Kernel&, Words)>& build) -> Command {
+            const lang::Signature signature{.name = "probe", .threads = 1, .binding_of = {0}, .writable = {true}};
+            const auto whole = [&](Kernel& k) { build(k, k.operand(0, "words")); };
+            return {false, card->compile(lang::print(Dialect::SpirV, {}, signature, whole)), {all}, {0}, groups};
+        };
+        const auto produce = [](Kernel& k, Words words) {
+            words.store(k.group_id() + 1, k.group_id());
+            words.increment(0);
+        };
+        const auto consume = [&](Kernel& k, Words words) {
+            k.loop("poll", 0, 10, 1, [&](U32) { k.break_if(words.load_atomic(0) >= increments); });
+            if (acquires) k.acquire();
+            k.buffer_barrier();
+            words.store(3, words.load(2));
+        };
+        card->write(all, std::array<uint32_t, 4>{}.data());
+        card->submit(card->record({command(2, produce), command(1, consume)}, false));
+    };
+    EXPECT_NO_THROW(wait_for(2, true));
+    EXPECT_THAT([&] { wait_for(1, true); }, throws("may not have written"));
+    EXPECT_THAT([&] { wait_for(2, false); }, throws("may not have written"));
+}
+
 TEST(Simulator, AnAccessOutOfBoundsIsCaught) {
     EXPECT_THAT([] { run([](Kernel& k, Words out) { out.store(k.thread() + 1, U32(0)); }); },
                 throws("word 128 of out"));

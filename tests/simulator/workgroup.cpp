@@ -27,8 +27,10 @@ public:
           lanes_(std::max(1, machine.capabilities.subgroup)),
           first_thread_(std::exchange(machine.threads, machine.threads + 3 * threads_)),
           barrier_(++machine.time),
+          buffer_barrier_(machine.barrier),
           subgroup_barriers_(threads_),
-          ended_(threads_) {
+          ended_(threads_),
+          broke_(threads_) {
         machine.registers.resize(std::max(machine.registers.size(), listing.words));
         for (const lang::Memory& memory : listing.program.memories) shared_.emplace_back(memory.words);
     }
@@ -68,6 +70,8 @@ private:
                 drop_ended(active);
             } else if (op == Op::Return) {
                 for (const uint32_t thread : std::exchange(active, {})) ended_[thread] = true;
+            } else if (op == Op::Break) {
+                for (const uint32_t thread : std::exchange(active, {})) broke_[thread] = true;
             } else {
                 step(number, active);
             }
@@ -75,7 +79,7 @@ private:
     }
 
     void drop_ended(Threads& active) const {
-        std::erase_if(active, [&](uint32_t thread) { return ended_[thread]; });
+        std::erase_if(active, [&](uint32_t thread) { return ended_[thread] || broke_[thread]; });
     }
 
     /// This and `loop` return the place of their End.
@@ -102,6 +106,7 @@ private:
             std::erase_if(active, [&](uint32_t thread) { return ended_[thread] || index[thread] >= end[thread]; });
             if (active.empty()) return listing_.block_ends[place];
             run_block(place + 1, listing_.block_ends[place], active);
+            std::erase_if(active, [&](uint32_t thread) { return std::exchange(broke_[thread], 0) != 0; });
             for (const uint32_t thread : active) index[thread] += stride[thread];
         }
         fail("loops without end");
@@ -156,6 +161,13 @@ private:
             case Op::Barrier:
                 require(active.size() == threads_, "has a barrier that not all threads reach");
                 barrier_ = ++machine_.time;
+                return;
+            case Op::LoadAtomic:
+            case Op::Increment: return use_shared_word(number, active);
+            case Op::Acquire: acquired_ = released_; return;
+            case Op::BufferBarrier:
+                require(active.size() == threads_, "has a barrier that not all threads reach");
+                buffer_barrier_ = std::max(buffer_barrier_, acquired_);
                 return;
             case Op::SubgroupBarrier:
                 ++machine_.time;
@@ -231,11 +243,11 @@ private:
         return all.subspan(first, words);
     }
 
-    /// A workgroup's barriers do not order its accesses to buffers.
+    /// A workgroup's barriers do not order its own accesses to buffers.
     Visitor visitor(uint32_t memory, uint32_t thread) const {
         const uint32_t subgroup = thread % threads_ / lanes_;
         const Touch now{machine_.time, first_thread_ + thread, subgroup};
-        return is_operand(memory) ? Visitor{now, machine_.barrier}
+        return is_operand(memory) ? Visitor{now, buffer_barrier_}
                                   : Visitor{now, barrier_, subgroup_barriers_[subgroup]};
     }
 
@@ -275,6 +287,24 @@ private:
             const uint32_t before = op == Op::CounterSet ? 0 : counter.read(who);
             if (op != Op::CounterSet) values(number)[thread] = before;
             if (op != Op::CounterRead) counter.write(who, before + operand(number, 0)[thread]);
+        }
+    }
+
+    /// Each poll sees only one increment more than the last, so a wait for too few leaves the rest unordered.
+    void use_shared_word(int number, const Threads& active) {
+        for (const uint32_t thread : active) {
+            Cell& cell = cells(instruction(number).detail, operand(number, 0)[thread], 1, 1).front();
+            const uint32_t count = cell.read(visitor(instruction(number).detail, thread));
+            std::vector<uint32_t>& times = machine_.increments[&cell];
+            require(count <= times.size(), "uses a counter that was not cleared");
+            times.resize(count);
+            if (instruction(number).op == Op::Increment) {
+                times.push_back(++machine_.time);
+                ++cell.bits;
+                continue;
+            }
+            const uint32_t seen = values(number)[thread] = std::min(polls_++, count);
+            if (seen > 0) released_ = std::max(released_, times[seen - 1]);
         }
     }
 
@@ -368,8 +398,13 @@ private:
     uint32_t lanes_;
     uint32_t first_thread_;
     uint32_t barrier_;
+    uint32_t buffer_barrier_;  ///< accesses to buffers before this time are ordered before its own
+    uint32_t released_ = 0;    ///< the time of the last increment that it has seen
+    uint32_t acquired_ = 0;
+    uint32_t polls_ = 0;
     std::vector<uint32_t> subgroup_barriers_;
     std::vector<bool> ended_;
+    std::vector<uint8_t> broke_;  ///< out of the innermost loop
     std::vector<std::vector<Cell>> shared_;
 };
 

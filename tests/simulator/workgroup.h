@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+
 #include "arithmetic.h"
 #include "listing.h"
 #include "memory.h"
@@ -11,8 +13,9 @@ struct Machine {
     Capabilities capabilities;
     Liberties liberties;
     uint32_t time = 1;
-    uint32_t barrier = 1;  ///< the time of the last one between dispatches
-    uint32_t threads = 0;  ///< that have run since then
+    uint32_t barrier = 1;                                     ///< the time of the last one between dispatches
+    uint32_t threads = 0;                                     ///< that have run since then
+    std::map<const Cell*, std::vector<uint32_t>> increments;  ///< the times of those that each counter holds
     std::vector<uint32_t> registers;
 };
 
