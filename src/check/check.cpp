@@ -38,6 +38,24 @@ private:
     std::string forced_;
 };
 
+int run_cases(const Cases& cases, Device& device, compiler::Options options, bool all_schedules,
+              const std::function<void(const Outcome&)>& report) {
+    Coverage coverage;
+    if (all_schedules) options.schedules = [&](const DeviceInfo&) { return coverage.chooser(); };
+    compiler::Executor executor(options);
+    int failures = 0;
+    for (const Case& which : cases) {
+        do {
+            Outcome outcome = run_case(which, device, executor);
+            if (!coverage.forced().empty()) outcome.name += cat(", as ", coverage.forced());
+            failures += outcome.failure.empty() ? 0 : 1;
+            report(outcome);
+        } while (coverage.force_next());
+    }
+    executor.write_trace();
+    return failures;
+}
+
 }  // namespace
 
 Outcome judge(const Fixture& fixture, double tolerance) {
@@ -88,20 +106,12 @@ int check_operators(Device& device, const Settings& settings, const std::functio
                         "\" in its name; try an operator, such as matmul or attention, or a type, such as Q4_K");
     compiler::Options options = settings.executor;
     options.poison = true;
-    Coverage coverage;
-    if (settings.all_schedules) options.schedules = [&](const DeviceInfo&) { return coverage.chooser(); };
-    compiler::Executor executor(options);
-    int failures = 0;
-    for (const Case& which : cases) {
-        do {
-            Outcome outcome = run_case(which, device, executor);
-            if (!coverage.forced().empty()) outcome.name += cat(", as ", coverage.forced());
-            failures += outcome.failure.empty() ? 0 : 1;
-            report(outcome);
-        } while (coverage.force_next());
-    }
-    executor.write_trace();
-    return failures;
+    const int failures = run_cases(cases, device, options, settings.all_schedules, report);
+    if (!device.info().capabilities.chains) return failures;
+    // A driver compiles a kernel differently once it waits and signals.
+    options.chain_all = true;
+    for (Case& which : cases) which.name += ", chained";
+    return failures + run_cases(cases, device, options, settings.all_schedules, report);
 }
 
 }  // namespace millrace::check

@@ -7,6 +7,7 @@
 #include <ranges>
 
 #include "compiler/plan.h"
+#include "compiler/recorder.h"
 #include "compiler/resident.h"
 #include "kernels/gpu/chain.h"
 
@@ -48,9 +49,9 @@ void mark_settled_operands(std::vector<Task>& steps, size_t values) {
 
 }  // namespace
 
-void chain_stages(graph::Graph& graph, Segment& segment) {
+void chain_stages(graph::Graph& graph, Segment& segment, const Options& options) {
     const Capabilities& capabilities = segment.device->info().capabilities;
-    if (!capabilities.chains || !segment.borrowed.empty()) return;
+    if (!capabilities.chains || !segment.borrowed.empty() || options.verify || is_timed(options)) return;
     std::vector<Stage> stages;
     for (const auto stage : segment.steps | std::views::chunk_by([](const Task&, const Task& b) { return !b.barrier; }))
         stages.emplace_back(stage);
@@ -64,14 +65,19 @@ void chain_stages(graph::Graph& graph, Segment& segment) {
         for (const Task& step : stages[index - 1]) links[index].workgroups += step.launch.groups;
         stages[index].front().chained = true;
     }
-    if (counters == 0) return;
+    if (counters == 0 && !options.chain_all) return;
     mark_settled_operands(segment.steps, graph.values().size());
     const SharedResident alarm = declare_resident(*segment.device, "alarm", Type::I32, 1, 1);
     alarm->pieces.front().range.buffer = segment.device->alarm();
-    const gpu::Chain chain(graph, counters, graph.use(alarm));
-    for (size_t index = 0; index < stages.size(); ++index)
-        for (Task& step : stages[index]) chain.add(step.launch, links[index]);
-    segment.steps.insert(segment.steps.begin() + 1, {.launch = chain.clearing(), .barrier = false});
+    const gpu::Chain chain(graph, std::max(counters, 1), graph.use(alarm));
+    for (size_t index = 0; index < stages.size(); ++index) {
+        const bool is_linked = links[index].awaits != gpu::Chain::none || links[index].signals != gpu::Chain::none;
+        for (Task& step : stages[index]) {
+            if (is_linked || (options.chain_all && gpu::Chain::can_take(step.launch, capabilities)))
+                chain.add(step.launch, links[index]);
+        }
+    }
+    if (counters > 0) segment.steps.insert(segment.steps.begin() + 1, {.launch = chain.clearing(), .barrier = false});
 }
 
 }  // namespace millrace::compiler

@@ -20,6 +20,7 @@ struct Options {
     std::string dump_kernels;  ///< a folder for the source of each kernel
     /// Who chooses the schedules on a device. Where either function is absent, they are the defaults.
     std::function<gpu::ChooseSchedule(const DeviceInfo&)> schedules;
+    bool chain_all = false;      ///< where a device has chains, every kernel takes the form that it has in one
     bool deterministic = false;  ///< as in gpu::Policy
     /// A GPU that takes over the CPU's matmuls once they have enough rows to pay for sending it their weights.
     Device* stream_through = nullptr;

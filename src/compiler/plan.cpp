@@ -4,7 +4,6 @@
 
 #include "compiler/footprint.h"
 #include "compiler/lower.h"
-#include "compiler/recorder.h"
 
 namespace millrace::compiler {
 namespace {
@@ -131,7 +130,7 @@ Plan make_plan(const graph::Graph& graph, const Options& options) {
     for (Segment& segment : plan.segments) {
         if (is_host(*segment.device)) continue;
         place_barriers(segment.steps);
-        if (!options.verify && !is_timed(options)) chain_stages(*plan.graph, segment);
+        chain_stages(*plan.graph, segment, options);
     }
     place_values(plan);
     return plan;

@@ -116,7 +116,7 @@ void schedule_uploads(Plan& plan, const Device& gpu);
 void place_barriers(std::vector<Task>& steps);
 
 /// Replaces the barriers between small stages by counters, where the device allows it.
-void chain_stages(graph::Graph& graph, Segment& segment);
+void chain_stages(graph::Graph& graph, Segment& segment, const Options& options);
 
 /// Fills `homes` and `arena`. Values share memory only across a barrier that is there already.
 void place_values(Plan& plan);

@@ -78,6 +78,12 @@ void Kernel::long_loop(const char* name, U32 begin, U32 end, U32 step, const Loo
 
 void Kernel::pin(const Body& body) { when(opaque(0) == 0, body); }
 
+void Kernel::cached(const Body& body) {
+    const size_t first = program_.instructions.size();
+    body();
+    for (Instruction& instruction : std::span(program_.instructions).subspan(first)) instruction.cached = true;
+}
+
 // The first argument is an offset in words, so its top bit is clear.
 U32 Kernel::opaque(uint32_t value) const { return (U32::of(emit(Op::Argument, Kind::U32)) >> 31) + value; }
 

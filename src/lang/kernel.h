@@ -107,6 +107,10 @@ public:
     /// Keeps the loads that `body` assigns to variables from sliding down to their use, by a branch that is always
     /// taken.
     void pin(const Body& body);
+    /// In a chain, a load of what another kernel wrote bypasses the compute unit's cache. Those in `body` need not.
+    /// Their addresses must differ from turn to turn of a long loop that has several, so that no compiler can move them
+    /// out.
+    void cached(const Body& body);
     /// A constant that the driver must hold in a register, where an instruction has room for only one literal.
     U32 opaque(uint32_t value) const;
     /// Shares out 0 to count - 1 among the workgroup's threads.

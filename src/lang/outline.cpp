@@ -33,10 +33,8 @@ Outline::Outline(const Program& program, const Schedule& schedule, const Signatu
     }
     if (!is_chained()) return;
     check_early_accesses(program, schedule);
-    for (size_t operand = 0; operand < signature.binding_of.size(); ++operand) {
-        Storage& storage = storages[storage_of[operand]];
-        storage.coherent |= storage.writable || !signature.settled[operand];
-    }
+    for (size_t operand = 0; operand < signature.binding_of.size(); ++operand)
+        storages[storage_of[operand]].unsettled |= !signature.settled[operand];
 }
 
 // Until its first buffer barrier, a kernel runs beside those that it depends on.

@@ -18,7 +18,7 @@ struct Storage {
     bool by_word = false;
     bool by_vec4 = false;
     bool stored_by_word = false;
-    bool coherent = false;  ///< in a chain, it carries data from one kernel to another
+    bool unsettled = false;  ///< in a chain, another kernel may write it after this one has started
 };
 
 /// What a dialect needs to know to frame a kernel's body.

@@ -44,7 +44,7 @@ struct Offset {
 };
 
 std::optional<Offset> as_offset(int number) {
-    const auto [op, kind, detail, operands, hint] = current->instructions[number];
+    const auto [op, kind, detail, operands, hint, cached] = current->instructions[number];
     if (op != Op::Add || kind != Kind::U32 || hint != nullptr || !literal(operands[1])) return std::nullopt;
     return Offset{operands[0], operands[1]};
 }
@@ -94,6 +94,7 @@ uint64_t fingerprint(const Program& program) {
     for (const Instruction& instruction : program.instructions) {
         add(static_cast<uint32_t>(instruction.op) << 8 | static_cast<uint32_t>(instruction.kind));
         add(instruction.detail);
+        add(instruction.cached ? 1 : 0);
         for (const int operand : instruction.operands) add(operand);
     }
     return hash;

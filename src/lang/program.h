@@ -42,6 +42,7 @@ struct Instruction {
     /// A load may have a second: a literal that is added to its index.
     std::array<int, 4> operands = {-1, -1, -1, -1};
     const char* hint = nullptr;
+    bool cached = false;  ///< see Kernel::cached
 };
 
 /// Words that a kernel can address: one of its operands, or an array or counter of its workgroup.

@@ -39,7 +39,7 @@ public:
         Threads all(threads_);
         std::ranges::iota(all, 0U);
         for (const int number : listing_.constants) {
-            const auto [op, kind, detail, operands, hint] = instruction(number);
+            const auto [op, kind, detail, operands, hint, cached] = instruction(number);
             if (op == Op::Thread) {
                 std::ranges::copy(all, values(number).begin());
             } else {
@@ -280,7 +280,7 @@ private:
 
     /// Additions are atomic among themselves, so they count as made by one thread, which no real one is.
     void count(int number, const Threads& active) {
-        const auto [op, kind, memory, operands, hint] = instruction(number);
+        const auto [op, kind, memory, operands, hint, cached] = instruction(number);
         Cell& counter = shared_[memory][0];
         for (const uint32_t thread : active) {
             const Visitor who = visitor(memory, op == Op::CounterAdd ? threads_ : thread);
@@ -310,7 +310,7 @@ private:
 
     /// No lane is promised an element, so loads and stores each count as made by a further thread of the subgroup.
     void move_matrix(int number, uint32_t subgroup) {
-        const auto [op, result, memory, operands, hint] = instruction(number);
+        const auto [op, result, memory, operands, hint, cached] = instruction(number);
         const bool stores = result == Kind::None;
         const Kind kind = stores ? Kind::MatrixSum : result;
         const bool by_rows = op == Op::LoadMatrixRows || op == Op::StoreMatrixRows;

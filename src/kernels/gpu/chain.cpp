@@ -60,7 +60,8 @@ Launch Chain::clearing() const {
 
 // The link is in the arguments, so that one kernel serves the first layer, the last and all between.
 void Chain::add(Launch& launch, const Link& link) const {
-    if (link.awaits == none && link.signals == none) return;
+    // A barrier always comes before such a launch.
+    for (Operand& operand : launch.operands) operand.settled |= launch.needs_idle_device;
     const auto is_settled = [&](int index) { return launch.operands[index].settled; };
     const bool starts_early = !launch.read_early.empty() && std::ranges::all_of(launch.read_early, is_settled);
     launch.key += " chained ";

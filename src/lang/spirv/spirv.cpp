@@ -26,7 +26,7 @@ struct Views {
     spv::StorageClass storage = spv::StorageClassWorkgroup;
     Id words = 0;
     Id vec4s = 0;
-    bool coherent = false;  ///< as in Storage
+    bool unsettled = false;  ///< as in Storage
 };
 
 /// A branch or a loop that is open.
@@ -84,7 +84,7 @@ private:
                                                 builder_.block({builder_.runtime_array(type(kind), bytes)}));
             builder_.decorate(buffer, spv::DecorationDescriptorSet, {0});
             builder_.decorate(buffer, spv::DecorationBinding, {static_cast<uint32_t>(views_.size())});
-            if (!storage.writable && !storage.coherent) builder_.decorate(buffer, spv::DecorationNonWritable);
+            if (!storage.writable && !storage.unsettled) builder_.decorate(buffer, spv::DecorationNonWritable);
             const bool aliases = storage.writable && storage.by_word && storage.by_vec4;
             builder_.decorate(buffer, aliases ? spv::DecorationAliased : spv::DecorationRestrict);
             return buffer;
@@ -92,7 +92,7 @@ private:
         return {.storage = spv::StorageClassStorageBuffer,
                 .words = storage.by_word ? view(Kind::U32, 4) : 0,
                 .vec4s = storage.by_vec4 ? view(Kind::UVec4, 16) : 0,
-                .coherent = storage.coherent};
+                .unsettled = storage.unsettled};
     }
 
     void load_arguments() {
@@ -155,13 +155,18 @@ private:
         return builder_.value(spv::OpAccessChain, builder_.pointer(target.storage, element), chain);
     }
 
-    /// Under Vulkan's memory model, a barrier orders only the accesses that say so.
+    /// Under Vulkan's memory model, a barrier orders only the accesses that say so. For what a kernel of a chain reads,
+    /// that should do. But NVIDIA's compiler moves such a load before the wait unless the load itself is coherent.
     Operands with_access(const Instruction& instruction, Operands operands, uint32_t direction) {
-        if (builder_.has_vulkan_memory_model() && views(instruction).storage == spv::StorageClassWorkgroup) {
+        const Views& target = views(instruction);
+        const bool is_array = target.storage == spv::StorageClassWorkgroup;
+        const bool is_chained = !is_array && (is_statement(instruction.op) ? outline_.is_chained() : target.unsettled);
+        if (is_chained && instruction.cached) {
+            operands.push_back(spv::MemoryAccessNonPrivatePointerMask);
+        } else if (is_chained || (is_array && builder_.has_vulkan_memory_model())) {
             operands.push_back(direction | spv::MemoryAccessNonPrivatePointerMask);
-            operands.push_back(word(spv::ScopeWorkgroup));
+            operands.push_back(word(is_array ? spv::ScopeWorkgroup : spv::ScopeQueueFamily));
         }
-        if (views(instruction).coherent) operands.push_back(spv::MemoryAccessNonPrivatePointerMask);
         return operands;
     }
 

@@ -431,7 +431,8 @@ void fragment_attention(Target& target, const FragmentAttentionSchedule& schedul
                             builder.argument(schedule.splits),
                             target.policy.deterministic ? 1 : rotation};
     builder.fix(operands.rotation);
-    builder.start_on_idle_device();
+    constexpr int short_context = 512;
+    if (depth_of(job) > short_context) builder.start_on_idle_device();
     target.launches.push_back(builder.finish(int64_t{tiles} * job.op.kv_heads * schedule.splits, schedule.threads(),
                                              [=](Kernel& k) { FragmentAttention(k, schedule, operands).run(); }));
     if (schedule.splits > 1) merge_splits(target, job, result, schedule.splits);

@@ -167,7 +167,10 @@ private:
                                        ((phase % schedule_.phases + later) * schedule_.plane() + 4 * token));
             };
             schedule_.half_sums ? multiply_in_halves(decoded, activations) : multiply(decoded, activations);
-            if (!staged()) fetch_activations(next, phase);
+            if (staged()) continue;
+            // With two turns, `next` is the same in both.
+            const auto fetch = [&] { fetch_activations(next, phase); };
+            steps_ > 2 ? k_.cached(fetch) : fetch();
         }
     }
 

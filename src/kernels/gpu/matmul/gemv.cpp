@@ -172,9 +172,10 @@ private:
             const auto words = fetched();
             // Fetching ahead takes a second set of registers.
             const bool ahead = streams_ == 1 || schedule_.spare_registers;
-            if (!ahead) sums.add(words, batch, x, summed_expert + batch);
+            const auto add = [&] { sums.add(words, batch, x, summed_expert + batch); };
+            if (!ahead) k_.cached(add);
             k_.when(batch + split_k_ < batches_, [&] { fetch(part, batch + split_k_); }, [&] { forget(); });
-            if (ahead) sums.add(words, batch, x, summed_expert + batch);
+            if (ahead) k_.cached(add);
         });
     }
 
