@@ -20,6 +20,9 @@ F32 normal_distribution(F32 x) {
     return select(x < 0.0F, tail, 1.0F - tail);
 }
 
+// Some drivers' exp gives a number for NaN.
+Bool is_nan(F32 x) { return bits_of(x) << 1 > 0xFF000000U; }
+
 F32 unary(const Unary& op, F32 x) {
     switch (op.kind) {
         case Unary::Kind::Affine: return fma(x, op.a, op.b);
@@ -29,7 +32,7 @@ F32 unary(const Unary& op, F32 x) {
         case Unary::Kind::GeluErf: return x * normal_distribution(x);
         case Unary::Kind::Relu: return max(x, 0.0F);
         case Unary::Kind::ReluSquared: return max(x, 0.0F) * x;
-        case Unary::Kind::Softcap: return softcap(x, op.a);
+        case Unary::Kind::Softcap: return select(is_nan(x), x, softcap(x, op.a));
         case Unary::Kind::Clamp: return min(max(x, std::max(op.a, -3e38F)), std::min(op.b, 3e38F));
     }
     return x;
@@ -47,7 +50,7 @@ Bool exceeds(U32 bits, float limit) {
     return bits - least <= std::bit_cast<uint32_t>(std::numeric_limits<float>::infinity()) - least;
 }
 
-/// exp(x), which stays finite, and keeps NaN.
+/// exp(x), which stays finite. NaN does not count as large.
 F32 bounded_exp(F32 x) { return exp(select(exceeds(bits_of(x), 80), 80.0F, x)); }
 
 }  // namespace
