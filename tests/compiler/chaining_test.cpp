@@ -68,12 +68,13 @@ TEST_F(Chaining, EveryKindOfKernelGivesTheSameBitsInAChain) {
     }
 }
 
-TEST_F(Chaining, LongStagesAndTimedRunsKeepTheirBarriers) {
+TEST_F(Chaining, LongStagesAndTimedOrDeterministicRunsKeepTheirBarriers) {
     const auto is_chained = [](const std::vector<compiler::Task>& steps) {
         return std::ranges::any_of(steps, &compiler::Task::chained);
     };
     EXPECT_TRUE(is_chained(steps_of(check::chain_case(256))));
     EXPECT_FALSE(is_chained(steps_of(check::chain_case(256), {.profile = true})));
+    EXPECT_FALSE(is_chained(steps_of(check::chain_case(256), {.deterministic = true})));
     EXPECT_FALSE(is_chained(steps_of(check::chain_case(4096))));
 }
 
