@@ -1,5 +1,6 @@
-// Stages that wait for each other on counters. A software driver runs dispatches one after another, so it can stand in
-// for a device that chains them.
+// Stages that wait for each other on counters.
+
+#include "support/chaining.h"
 
 #include "base/error.h"
 #include "common.h"
@@ -9,22 +10,13 @@
 namespace millrace::test {
 namespace {
 
-/// The validation layer knows nothing of counters.
-void add_barriers(std::vector<Command>& commands) {
-    for (Command& command : commands) command.barrier = true;
-}
-
 class Chaining : public testing::Test {
 protected:
     void SetUp() override {
         if (!have_backend("vulkan")) return;
         const std::shared_ptr<Device> real = open_device("vulkan");
-        Capabilities chaining = real->info().capabilities;
-        if (!chaining.matrix) GTEST_SKIP() << "this driver may lack Vulkan's memory model";
-        chaining = without(chaining, {.matrix = true});
-        chaining.chains = true;
-        chaining.compute_units = units;
-        device = std::make_unique<FaultyDevice>(real, Faults{.capabilities = chaining, .edit_commands = add_barriers});
+        if (!real->info().capabilities.matrix) GTEST_SKIP() << "this driver may lack Vulkan's memory model";
+        device = std::make_unique<FaultyDevice>(real, chaining(*real));
     }
 
     std::vector<compiler::Task> steps_of(const check::Case& which, const compiler::Options& options = {}) const {
@@ -33,7 +25,6 @@ protected:
         return compiler::make_plan(f.graph, options).segments.front().steps;
     }
 
-    static constexpr int units = 16;
     std::unique_ptr<FaultyDevice> device;
 };
 
@@ -52,11 +43,11 @@ TEST_F(Chaining, EveryKindOfKernelGivesTheSameBitsInAChain) {
     check::Cases cases{check::feed_forward_case(Type::Q4_K, 256, 256, 2), check::experts_case(Type::Q8_0, 64, 5, 2, 1),
                        check::attention_case("decoding", {4, 2, 64}, {{{100, 1}}})};
     check::add_recurrent_cases(cases);
-    const Capabilities chaining = device->info().capabilities;
+    const Capabilities all = device->info().capabilities;
     for (const check::Case& which : cases) {
         std::vector<std::vector<std::byte>> results;
         for (const bool chains : {true, false}) {
-            device->refine(without(chaining, {.chain = !chains}));
+            device->refine(without(all, {.chain = !chains}));
             Fixture f(*device);
             add_chain(f, f.input(1, 64));
             which.build(f);

@@ -9,6 +9,7 @@
 #include "engine/logits.h"
 #include "engine/stop_filter.h"
 #include "rig.h"
+#include "support/chaining.h"
 #include "text/tokenizer.h"
 
 namespace millrace::test {
@@ -44,6 +45,19 @@ TEST_P(EachKind, ANextTurnAnEditAndARepeatReuseThePrefix) {
     const std::vector<Token> other = joined(message(250, 5), message(10, 6));
     ask(other, 200, 0);
     ask(joined(joined(other, message(8, 7)), message(9, 8)), 5, other.size());
+}
+
+TEST_P(EachKind, StepsThatAreChainedGiveTheRightReply) {
+    if (!have_backend("vulkan")) return;
+    const std::shared_ptr<Device> software = open_device("vulkan");
+    if (!software->info().capabilities.matrix) GTEST_SKIP() << "this driver may lack Vulkan's memory model";
+    Rig rig{.faults = {{"vulkan", chaining(*software)}}};
+    std::atomic<int> chained = 0;
+    rig.faults["vulkan"].edit_source = [&](const Source& source) { chained += source.name == "clear_counters"; };
+    engine::Scheduler scheduler(file, rig.with({.devices = {"vulkan0"}, .context = 128}));
+    const std::vector<Token> prompt = message(9, 1);
+    Oracle(file, tolerance_on("vulkan")).expect_right(prompt, answer_of(scheduler, request_for(prompt, 6)));
+    EXPECT_GT(chained, 0);
 }
 
 TEST_P(EachKind, OwnersShareNoPrefix) {

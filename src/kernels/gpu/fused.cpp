@@ -21,7 +21,7 @@ F32 normal_distribution(F32 x) {
 }
 
 // Some drivers' exp gives a number for NaN.
-Bool is_nan(F32 x) { return bits_of(x) << 1 > 0xFF000000U; }
+Bool is_nan(F32 x) { return (bits_of(x) << 1) > 0xFF000000U; }
 
 F32 unary(const Unary& op, F32 x) {
     switch (op.kind) {
