@@ -69,7 +69,10 @@ std::vector<std::string> gpu_backends() {
 }
 
 std::shared_ptr<Device> open_device(const std::string& backend, const Disabled& disabled) {
-    return registry().open(backend == "cpu" ? backend : backend + "0", disabled);
+    // The validation layer would report every link of a chain as a hazard.
+    Disabled unchained = disabled;
+    unchained.chain = true;
+    return registry().open(backend == "cpu" ? backend : backend + "0", unchained);
 }
 
 void report_missing(const std::string& reason) {
