@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "check/cases.h"
 #include "check/schedules.h"
+#include "compiler/recorder.h"
 
 namespace millrace::check {
 namespace {
@@ -89,12 +90,9 @@ Outcome run_case(const Case& which, Device& device, compiler::Executor& executor
 }
 
 Cases probe_cases() {
-    return {feed_forward_case(Type::Q4_K, 256, 256, 1),
-            small_scales_case(Type::Q6_K, 70),
-            attention_case("decoding", {4, 2, 64}, {{{100, 1}}}),
-            attention_case("a prompt", {4, 2, 64}, {{{30, 70}}}),
-            nan_case(),
-            chain_case(1024)};
+    return {feed_forward_case(Type::Q4_K, 256, 256, 1), small_scales_case(Type::Q6_K, 70),
+            attention_case("decoding", {4, 2, 64}, {{{100, 1}}}), attention_case("a prompt", {4, 2, 64}, {{{30, 70}}}),
+            nan_case()};
 }
 
 int check_operators(Device& device, const Settings& settings, const std::function<void(const Outcome&)>& report) {
@@ -107,7 +105,7 @@ int check_operators(Device& device, const Settings& settings, const std::functio
     compiler::Options options = settings.executor;
     options.poison = true;
     const int failures = run_cases(cases, device, options, settings.all_schedules, report);
-    if (!device.info().capabilities.chains) return failures;
+    if (!device.info().capabilities.chains || options.verify || compiler::is_timed(options)) return failures;
     // A driver compiles a kernel differently once it waits and signals.
     options.chain_all = true;
     for (Case& which : cases) which.name += ", chained";

@@ -63,7 +63,9 @@ std::optional<std::string_view> read_retreat(const StoredFinding& verdict) {
 /// Empty if all probes pass.
 std::string first_failure(Device& device) {
     compiler::Executor executor({.poison = true});
-    for (const Case& probe : probe_cases()) {
+    Cases probes = probe_cases();
+    if (device.info().capabilities.chains) probes.push_back(chain_case(1024));
+    for (const Case& probe : probes) {
         const Outcome outcome = run_case(probe, device, executor);
         if (!outcome.failure.empty()) return cat(outcome.name, ": ", outcome.failure);
     }

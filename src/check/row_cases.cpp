@@ -141,7 +141,9 @@ Case nan_case() {
                 values[0] = NAN;
                 const Tensor x = f.resident(Type::F32, 1, width, values);
                 const Tensor hidden = silu(matmul(f.weight(Type::Q8_0, width, width), x));
-                f.keep(graph::Matmul{}, {f.weight(Type::Q8_0, width, width), hidden});
+                // All of it becomes NaN, so it must not start so.
+                const Tensor product = f.resident(Type::F32, 1, width, std::vector<float>(width));
+                f.graph.add(graph::Matmul{}, {f.weight(Type::Q8_0, width, width), hidden}, {product});
                 f.keep(Unary{Unary::Kind::Softcap, 30}, {x});
                 const Tensor row_info = f.resident(Type::I32, 1, 4, std::vector<int32_t>(4));
                 f.graph.add(graph::CacheWrite{width}, {x, row_info, f.resident(Type::I32, 1, 1, std::vector{0})},

@@ -288,22 +288,22 @@ void multiply_panels(const MatmulJob& product, void (*expand)(const PanelLayout&
 template <Form F>
 bool multiply_as(const Form& form, std::span<const MatmulJob> products) {
     if (form != F) return false;
-    // A grid waits for arithmetic rather than memory.
-    const auto is_single = [](const MatmulJob& product) {
-        return product.lines.size() == 1 && (F.grid_width > 0 || weight_streams() == 1);
-    };
-    if constexpr (F.grid_width == 0) {
-        const auto streams = [&](const MatmulJob& product) {
-            return product.lines.size() <= stream_lines && !is_single(product);
-        };
-        if (std::ranges::all_of(products, streams)) {
-            stream_in_parts<F>(products);
-            return true;
+    std::array<MatmulJob, most_weight_streams> streamed;
+    size_t count = 0;
+    for (const MatmulJob& product : products) {
+        // A grid waits for arithmetic rather than memory.
+        if (product.lines.size() == 1 && (F.grid_width > 0 || weight_streams() == 1)) {
+            stream_one<F>(product);
+        } else if (F.grid_width > 0 || product.lines.size() > stream_lines) {
+            constexpr Form expanded = F.expanded();
+            multiply_panels<expanded>(product, expand<F, expanded>);
+        } else {
+            streamed[count++] = product;
         }
     }
-    constexpr Form expanded = F.expanded();
-    for (const MatmulJob& product : products)
-        is_single(product) ? stream_one<F>(product) : multiply_panels<expanded>(product, expand<F, expanded>);
+    if constexpr (F.grid_width == 0) {
+        if (count > 0) stream_in_parts<F>(std::span(streamed).first(count));
+    }
     return true;
 }
 

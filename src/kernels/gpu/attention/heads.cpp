@@ -18,10 +18,8 @@ Launch each_head(const Target& target, LaunchBuilder& builder, const Heads& head
     // Teams that exchange columns keep within the usual subgroup.
     const int most_lanes = heads.hadamard > 1 && !quantized ? 32 : 64;
     // A thread makes whole words of the cache.
-    const int span = std::max(type == Type::Q4_0 ? 8
-                              : quantized        ? 4
-                                                 : 2,
-                              HeadReader::span_for(padded, std::min(most_lanes, target.threads(256))));
+    const int least_span = quantized ? 32 / quant::CacheLayout{type}.bits() : 2;
+    const int span = std::max(least_span, HeadReader::span_for(padded, std::min(most_lanes, target.threads(256))));
     const int lanes = power_above(divide_up(padded, span));
     const int threads = target.threads(128);
     const int count = heads.x.columns / heads.size;
