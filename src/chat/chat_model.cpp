@@ -135,7 +135,7 @@ ChatModel::ChatModel(const engine::Scheduler& scheduler, const ChatTemplate* cha
 }
 
 const grammar::TokenTrie& ChatModel::trie() const {
-    std::call_once(trie_made_, [&] { trie_.emplace(tokenizer_); });
+    std::call_once(trie_made_, [&] { trie_ = std::make_shared<const grammar::TokenTrie>(tokenizer_); });
     return *trie_;
 }
 
@@ -222,7 +222,7 @@ void ChatModel::constrain(engine::Request& request, const ReplyForm& form, const
     const auto first = std::make_shared<grammar::GrammarConstraint>(reply_grammar(trie(), form, demands));
     if (demands.format && !demands.must_call && !first->accept_text(written))
         refuse(Part::messages, "ends with an answer whose start does not fit the format");
-    request.constraint = [first] { return first->clone(); };
+    request.constraint = [kept = trie_, first] { return first->clone(); };
 }
 
 std::string ChatModel::prompt_text(const Conversation& conversation) const {
@@ -306,8 +306,8 @@ Prepared ChatModel::prepare(const Conversation& conversation, engine::Request se
     }
     const auto form = std::make_shared<const ReplyForm>(std::move(prompt.form));
     if (const int budget = conversation.reasoning.budget; budget >= 0 && form->dialect.reasons()) {
-        settings.constraint = [this, form, budget, inner = std::move(settings.constraint)] {
-            return std::make_unique<ReasoningBudget>(tokenizer_, *form, budget, inner ? inner() : nullptr);
+        settings.constraint = [&tokenizer = tokenizer_, form, budget, inner = std::move(settings.constraint)] {
+            return std::make_unique<ReasoningBudget>(tokenizer, *form, budget, inner ? inner() : nullptr);
         };
     }
     EventReader reader(tokenizer_, settings, form);

@@ -1,7 +1,7 @@
 #pragma once
 
+#include <memory>
 #include <mutex>
-#include <optional>
 
 #include "chat/chat_template.h"
 #include "chat/events.h"
@@ -73,7 +73,8 @@ private:
     std::unique_ptr<Pictures> pictures_;
     size_t longest_token_ = 1;
     mutable std::once_flag trie_made_;
-    mutable std::optional<grammar::TokenTrie> trie_;
+    /// Shared with the requests, since a cancelled one may still be computing a mask when this object is gone.
+    mutable std::shared_ptr<const grammar::TokenTrie> trie_;
 };
 
 }  // namespace millrace::chat

@@ -192,6 +192,15 @@ def test_ctrl_c_stops_a_long_call_and_the_model_goes_on(random_path: Path, pooli
         assert model.embed("a").size if pooling else model.chat("a", max_tokens=1).usage
 
 
+def test_a_model_closes_while_a_cancelled_request_computes_a_mask(random_path: Path) -> None:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for attempt in range(30):
+        with Model(random_path, device="cpu", threads=1) as model:
+            threading.Timer(0.02 + attempt % 10 * 0.01, os.kill, (os.getpid(), signal.SIGINT)).start()
+            with pytest.raises(KeyboardInterrupt):
+                model.chat("a", schema={"type": "string", "minLength": model.context})
+
+
 def test_progress_is_reported_and_its_failure_ends_the_load(random_path: Path) -> None:
     left: list[int] = []
     Model(random_path, device="cpu", progress=lambda _, done, total: left.append(total - done))
