@@ -1,5 +1,6 @@
 """Loads the library, turns its statuses into exceptions, and owns what it hands out."""
 
+import atexit
 import ctypes
 import os
 import threading
@@ -36,7 +37,8 @@ class Busy(Error):
     """Too many requests are waiting."""
 
 
-def _check(status: int, *_: object) -> Any:
+def _check(status: int, *call: object) -> Any:
+    del call  # The traceback would keep its handles alive.
     if status != 0:
         kind = {2: InvalidArgument, 3: OutOfMemory, 4: DeviceLost, 5: Busy}.get(status, Error)
         raise kind(lib.millrace_last_error().decode(errors="replace"))
@@ -58,16 +60,46 @@ def _load() -> ctypes.CDLL:
 lib = _load()
 
 
+class _Finalizer(weakref.ref["Handle"]):
+    """A weak reference whose callback is the library's function itself, to which ctypes passes the handle's pointer.
+
+    Python drops an exception in a finalizer. So none of its code may run here, or a Ctrl-C would be lost.
+    Freeing a null pointer does nothing.
+    """
+
+    _as_parameter_: ctypes.c_void_p
+    free: Callable[[Any], None]
+    parent: "Handle | None"
+
+    def run_early(self) -> None:
+        pointer, self._as_parameter_.value = self._as_parameter_.value, None
+        self.free(pointer)
+        self.parent = None
+
+
+# A weak reference calls back only while it lives. Each key removes its own entry.
+_finalizers: dict[weakref.ref["Handle"], _Finalizer] = {}
+
+
+@atexit.register
+def _free_all() -> None:
+    for finalizer in reversed(list(_finalizers.values())):
+        finalizer.run_early()
+
+
 class Handle:
     """An object of the library, which is freed with its last reference, and before the `parent` that it needs.
 
     So a call that is running, or a stream that is open, keeps its model loaded.
     """
 
-    def __init__(self, free: Callable[[ctypes.c_void_p], None], parent: "Handle | None" = None) -> None:
+    def __init__(self, free: Callable[[Any], None], parent: "Handle | None" = None) -> None:
         self._as_parameter_ = ctypes.c_void_p()
         self.out = ctypes.byref(self._as_parameter_)
-        self.free = weakref.finalize(self, lambda pointer, _: free(pointer), self._as_parameter_, parent)
+        finalizer = _Finalizer(self, free)
+        finalizer._as_parameter_, finalizer.free, finalizer.parent = self._as_parameter_, free, parent
+        _finalizers[weakref.ref(self, _finalizers.pop)] = finalizer
+        self.free = finalizer.run_early
 
 
 def interruptibly(work: Callable[[], T], cancel: Callable[[], None]) -> T:

@@ -173,6 +173,7 @@ class Model:
 
     @property
     def _handle(self) -> Handle:
+        """Keep it in no local variable: a traceback would hold the model in memory after `close`."""
         if (handle := self._loaded) is None:
             raise Error("the model is closed")
         return handle
@@ -211,7 +212,6 @@ class Model:
         With a `schema`, which is a JSON Schema or a Pydantic model, the answer fits it and `reply.parsed` holds it.
         """
         require_known(options, ChatOptions)
-        model = self._handle
         chat, images = c_chat(
             messages,
             options.get("system"),
@@ -219,9 +219,9 @@ class Model:
             options.get("template_kwargs"),
             options.get("images") or (),
         )
-        settings = c_options(model, schema, {**options, "images": images, "image_count": len(images)})
-        started = Handle(lib.millrace_stream_free, model)
-        lib.millrace_stream_chat(model, ctypes.byref(chat), ctypes.byref(settings), started.out)
+        settings = c_options(self._handle, schema, {**options, "images": images, "image_count": len(images)})
+        started = Handle(lib.millrace_stream_free, self._handle)
+        lib.millrace_stream_chat(self._handle, ctypes.byref(chat), ctypes.byref(settings), started.out)
         return outcome(started, schema, stream)
 
     @overload
@@ -242,12 +242,10 @@ class Model:
     ) -> Reply[Any] | Stream[Any]:
         """Continues a text, or a list of token ids, with no chat template."""
         require_known(options, Options)
-        model = self._handle
         tokens = c_tokens(self.tokenize(prompt) if isinstance(prompt, str) else prompt)
-        started = Handle(lib.millrace_stream_free, model)
-        lib.millrace_stream_prompt(
-            model, tokens, len(tokens), ctypes.byref(c_options(model, schema, options)), started.out
-        )
+        settings = c_options(self._handle, schema, options)
+        started = Handle(lib.millrace_stream_free, self._handle)
+        lib.millrace_stream_prompt(self._handle, tokens, len(tokens), ctypes.byref(settings), started.out)
         return outcome(started, schema, stream)
 
     def embed(self, texts: str | Sequence[str], *, prompt_name: str | None = None) -> NDArray[np.float32]:
@@ -256,19 +254,21 @@ class Model:
 
         if isinstance(texts, str):
             return np.asarray(self.embed([texts], prompt_name=prompt_name)[0])
-        model, prompt, array = self._handle, c_text(prompt_name), c_texts(texts)
+        prompt, array = c_text(prompt_name), c_texts(texts)
         rows = np.empty((len(array), self._info.width), np.float32)
         out = rows.ctypes
-        cancellably(lambda cancel: lib.millrace_embed_as(model, prompt, array, len(array), out, rows.size, cancel))
+        cancellably(
+            lambda cancel: lib.millrace_embed_as(self._handle, prompt, array, len(array), out, rows.size, cancel)
+        )
         return rows
 
     def rerank(self, query: str, documents: Sequence[str]) -> NDArray[np.float32]:
         """A score for each document, in their order; the higher, the better it answers the query."""
         import numpy as np
 
-        model, asked, array = self._handle, c_text(query), c_texts(documents)
+        asked, array = c_text(query), c_texts(documents)
         scores = np.empty(len(array), np.float32)
-        cancellably(lambda cancel: lib.millrace_rerank(model, asked, array, len(array), scores.ctypes, cancel))
+        cancellably(lambda cancel: lib.millrace_rerank(self._handle, asked, array, len(array), scores.ctypes, cancel))
         return scores
 
     def tokenize(self, text: str, *, add_special: bool = True, parse_control: bool = False) -> list[int]:

@@ -106,26 +106,28 @@ def piece_of(event: _c.Event) -> Piece:
 def pieces_of(stream: Handle, seen: list[Piece]) -> Generator[Piece, None, None]:
     event = ctypes.POINTER(_c.Event)()
     out = ctypes.byref(event)
-    try:
-        while not seen or not seen[-1].finish_reason:
-            lib.millrace_stream_next(stream, WAIT_SECONDS, out)
-            if event:
-                seen.append(piece_of(event.contents))
-                yield seen[-1]
-    finally:
-        stream.free()
+    while not seen or not seen[-1].finish_reason:
+        lib.millrace_stream_next(stream, WAIT_SECONDS, out)
+        if event:
+            seen.append(piece_of(event.contents))
+            yield seen[-1]
 
 
 class Stream(Iterator[Piece], Generic[T]):
     """A reply's pieces as they come. Closing it, or dropping it, cancels the reply."""
 
     def __init__(self, stream: Handle, parse: Callable[[str], T]) -> None:
+        self._stream = stream
         self._seen: list[Piece] = []
         self._pieces = pieces_of(stream, self._seen)
         self._parse = parse
 
     def __next__(self) -> Piece:
-        return next(self._pieces)
+        try:
+            return next(self._pieces)
+        except BaseException:
+            self.close()
+            raise
 
     def __enter__(self) -> "Stream[T]":
         return self
@@ -135,10 +137,11 @@ class Stream(Iterator[Piece], Generic[T]):
 
     def close(self) -> None:
         self._pieces.close()
+        self._stream.free()
 
     def reply(self) -> Reply[T]:
         """Waits for the pieces that are left, and sums all of them."""
-        for _ in self._pieces:
+        for _ in self:
             pass
         last = self._seen[-1] if self._seen else Piece()
         return Reply(

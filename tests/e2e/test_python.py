@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import shutil
 import signal
 import subprocess
 import threading
@@ -27,11 +28,18 @@ if SANITIZED:
 os.environ["MILLRACE_HOME"] = str(PROGRAM.parents[1])
 
 from millrace import Error, InvalidArgument, Model, _c, devices  # noqa: E402
+from millrace._library import Handle  # noqa: E402
 
 CALL = '<tool_call>{"name": "weather", "arguments": {"city": "Zürich"}}</tool_call>'
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": CITY}}]
 Scripted = Callable[[str], Model]
+
+
+@pytest.fixture(autouse=True)
+def ctrl_c_raises() -> None:
+    """A shell's background job starts with SIGINT ignored."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
@@ -181,7 +189,6 @@ def test_threads_share_a_model_and_a_stream_outlives_close(scripted: Scripted) -
 @pytest.mark.parametrize("pooling", [None, "mean"])
 def test_ctrl_c_stops_a_long_call_and_the_model_goes_on(random_path: Path, pooling: Any) -> None:
     """The timer's thread can run only because the call releases the GIL."""
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
     with Model(random_path, device="cpu", threads=1, pooling=pooling) as model:
         endless = {"type": "string", "minLength": model.context}
         threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
@@ -192,13 +199,46 @@ def test_ctrl_c_stops_a_long_call_and_the_model_goes_on(random_path: Path, pooli
         assert model.embed("a").size if pooling else model.chat("a", max_tokens=1).usage
 
 
+def interrupt_a_reply(model: Model, seconds: float) -> KeyboardInterrupt:
+    def reply() -> None:
+        threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGINT)).start()
+        model.chat("a", schema={"type": "string", "minLength": model.context})
+
+    with pytest.raises(KeyboardInterrupt) as interrupt:
+        reply()
+    return interrupt.value
+
+
+def is_in_use(path: Path) -> bool:
+    opened = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
+    return str(path) in opened or str(path) in Path("/proc/self/maps").read_text()
+
+
 def test_a_model_closes_while_a_cancelled_request_computes_a_mask(random_path: Path) -> None:
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     for attempt in range(30):
         with Model(random_path, device="cpu", threads=1) as model:
-            threading.Timer(0.02 + attempt % 10 * 0.01, os.kill, (os.getpid(), signal.SIGINT)).start()
-            with pytest.raises(KeyboardInterrupt):
-                model.chat("a", schema={"type": "string", "minLength": model.context})
+            interrupt_a_reply(model, 0.02 + attempt % 10 * 0.01)
+
+
+def test_close_frees_a_model_while_the_traceback_of_a_ctrl_c_is_kept(random_path: Path, tmp_path: Path) -> None:
+    """A notebook keeps the last one."""
+    path = shutil.copy(random_path, tmp_path / "interrupted.gguf")
+    with Model(path, device="cpu", threads=1) as model:
+        interrupt = interrupt_a_reply(model, 0.2)
+        assert is_in_use(path)
+    assert interrupt.__traceback__
+    assert not is_in_use(path)
+
+
+def test_a_ctrl_c_while_a_handle_is_freed_is_not_lost() -> None:
+    def drop_a_handle_that_signals() -> None:
+        handle = Handle(ctypes.CDLL(None)["raise"])
+        handle._as_parameter_.value = signal.SIGINT
+        del handle
+        time.sleep(0.1)
+
+    with pytest.raises(KeyboardInterrupt):
+        drop_a_handle_that_signals()
 
 
 def test_progress_is_reported_and_its_failure_ends_the_load(random_path: Path) -> None:
