@@ -11,6 +11,8 @@ from mock_hub import MockHub
 from safetensors.torch import load_file, save_file
 from serving import serve
 
+pytestmark = pytest.mark.usefixtures("home")
+
 IDS = np.random.default_rng(0).integers(3, 400, 20)
 PROMPT = "Permission is hereby granted, free of charge, to any person"
 
