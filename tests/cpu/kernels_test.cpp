@@ -83,7 +83,7 @@ TEST_F(CpuKernels, RecurrentOperators) { expect_all_right(check::add_recurrent_c
 TEST_F(CpuKernels, MatmulsOfRandomShapesAreExactOnWholeNumbers) {
     uint32_t seed = 0;
     for (const TypeInfo& type : weight_types()) {
-        for (const int lines : {1, 2, 13}) {
+        for (const int lines : {1, 2, 13, 41}) {
             const auto build = [&](Fixture& fixture) {
                 const int columns = type.block * (1 + fixture.below(1400 / type.block));
                 std::vector<float> x(lines * columns);
@@ -96,23 +96,29 @@ TEST_F(CpuKernels, MatmulsOfRandomShapesAreExactOnWholeNumbers) {
     }
 }
 
-TEST_F(CpuKernels, ARowOfAMatmulHasTheSameBitsAloneAndInALongBatch) {
-    for (const Type type : {Type::Q4_K, Type::Q6_K, Type::Q8_0, Type::BF16}) {
+TEST_F(CpuKernels, ARowOfAMatmulHasTheSameBitsAloneAndInAnyBatch) {
+    for (const Type type : {Type::Q4_K, Type::Q6_K, Type::Q8_0, Type::BF16, Type::F16, Type::F32}) {
         Fixture fixture(*device);
-        const Tensor weight = fixture.weight(type, 50, 1280), x = fixture.input(301, 1280);
+        const int columns = is_quantized(type) ? 1280 : 2307;
+        const Tensor weight = fixture.weight(type, 50, columns), x = fixture.input(301, columns);
         const Tensor batch = fixture.keep(graph::Matmul{}, {weight, x});
-        const Tensor alone = fixture.keep(graph::Matmul{}, {weight, x.slice_rows(300, 1)});
+        std::vector<Tensor> ends;
+        for (int rows = 1; rows <= 40; ++rows)
+            ends.push_back(fixture.keep(graph::Matmul{}, {weight, x.slice_rows(301 - rows, rows)}));
         for (const std::string_view set : cpu::instruction_sets()) {
             run(fixture, set, five);
-            EXPECT_EQ(std::memcmp(&fixture.read(batch)[300 * 50 * 4], fixture.read(alone).data(), 50 * 4), 0)
-                << info(type).name << " on " << set;
+            const std::vector<std::byte> all = fixture.read(batch);
+            for (const Tensor& end : ends) {
+                EXPECT_TRUE(std::ranges::equal(fixture.read(end), std::span(all).last(end.rows * 50 * 4)))
+                    << info(type).name << " on " << set << ", " << end.rows << " rows";
+            }
         }
     }
 }
 
 TEST_F(CpuKernels, ARowOfExpertsHasTheSameBitsInStripesAndInALongBatch) {
     for (const Type type : {Type::Q4_K, Type::Q6_K, Type::IQ2_XS, Type::BF16}) {
-        for (const int rows : {1, 2, 5}) {
+        for (const int rows : {1, 2, 5, 7}) {
             Fixture fixture(*device, rows);
             const int outputs = 20 + fixture.below(400), used = 1 + fixture.below(11);
             std::vector<int32_t> chosen(40 * used);

@@ -2,9 +2,6 @@
 
 constexpr int tile_strips = tile_rows / lanes;
 
-/// Up to this many lines, expanding the weights would cost more than it saves.
-constexpr int stream_lines = has_vnni ? few_lines : 3;
-
 /// The bytes by which weights are fetched ahead of the arithmetic, in all streams together.
 constexpr int bytes_ahead = 8192;
 
@@ -46,7 +43,7 @@ HWY_NOINLINE void stream(std::span<const MatmulJob> parts) {
         while (parts.back().rows <= done) parts = parts.first(parts.size() - 1);
         const int streams = static_cast<int>(parts.size());
         const int ahead = bytes_ahead / streams;
-        HWY_ALIGN float sums[most_weight_streams][stream_lines * tile_rows];
+        HWY_ALIGN float sums[most_weight_streams][few_lines * tile_rows];
         const std::byte* records[most_weight_streams];
         for (int i = 0; i < streams; ++i) {
             std::fill_n(sums[i], parts[i].lines.size() * tile_rows, 0.0F);
@@ -152,10 +149,36 @@ struct Panel {
     Span<F> spans[panel_slices][F.spans()][panel_strips];
 };
 
+/// Brings the next panel's weights into the second-level cache, evenly over the steps of this one's loops. A burst of
+/// prefetches would stall the arithmetic until most of them had come. A loop works on a copy, which stays in registers.
+class Prefetcher {
+public:
+    Prefetcher(const std::byte* const (&records)[panel_strips], int bytes, int steps)
+        : first_(records[0]), last_(records[panel_strips - 1]), step_(divide_up(bytes, steps)) {}
+
+    HWY_INLINE void step() {
+        const ptrdiff_t end = done_ + step_;
+#pragma GCC unroll 1
+        do {
+            prefetch(first_, done_, 1);
+            if (panel_rows > tile_rows) prefetch(last_, done_, 1);
+            done_ += cache_line;
+        } while (done_ < end);
+        done_ = end;
+    }
+
+private:
+    const std::byte* first_;
+    const std::byte* last_;
+    ptrdiff_t step_;
+    ptrdiff_t done_ = 0;
+};
+
 /// Adds to `sums`, which is [Lines][panel_rows]. Past `last`, lines repeat it.
 template <Form F, int Lines>
 HWY_NOINLINE void multiply_panel(const Panel<F>& panel, int first_slice, int slices, const Line* lines,
-                                 const Line* last, float* sums) {
+                                 const Line* last, Prefetcher& prefetcher, float* sums) {
+    Prefetcher ahead = prefetcher;
     const Slice* x[Lines];
     Floats totals[Lines][panel_strips];
     UNROLLED for (int line = 0; line < Lines; ++line) {
@@ -168,6 +191,7 @@ HWY_NOINLINE void multiply_panel(const Panel<F>& panel, int first_slice, int sli
                                     static_cast<const std::byte*>(lines[0].x);
     for (int slice = 0; slice < slices; ++slice) {
         UNROLLED for (int line = 0; line < Lines; ++line) prefetch<Cache::First>(x[line] + slice, to_next_lines, 1);
+        ahead.step();
         UNROLLED for (int index = 0; index < F.spans(); ++index) {
             const Span<F>* spans = panel.spans[slice][index];
             SpanSum<F> products[Lines][panel_strips];
@@ -198,6 +222,7 @@ HWY_NOINLINE void multiply_panel(const Panel<F>& panel, int first_slice, int sli
     }
     UNROLLED for (int i = 0; i < Lines * panel_strips; ++i)
         store(totals[i / panel_strips][i % panel_strips], sums + i * lanes);
+    prefetcher = ahead;
 }
 
 /// Where a panel's weights lie. Rows past the matmul's end repeat its last tile.
@@ -219,7 +244,9 @@ struct PanelSource {
 };
 
 template <Form F, Form Expanded>
-HWY_NOINLINE void expand(const PanelLayout& shared, const PanelSource& source, int row, Panel<Expanded>& panel) {
+HWY_NOINLINE void expand(const PanelLayout& shared, const PanelSource& source, int row, Prefetcher& prefetcher,
+                         Panel<Expanded>& panel) {
+    Prefetcher ahead = prefetcher;
     const PanelLayout layout = shared;
     ReaderFor<F> reader(layout);
     for (int strip = 0; strip < panel_strips; ++strip) {
@@ -227,6 +254,7 @@ HWY_NOINLINE void expand(const PanelLayout& shared, const PanelSource& source, i
         for (int first = 0; first < source.slices; first += layout.slices, record += layout.record_bytes) {
             reader.open(record);
             for (int slice = 0; slice < layout.slices; ++slice) {
+                ahead.step();
                 UNROLLED for (int index = 0; index < F.spans(); ++index) {
                     const Span<F> span = reader.read(record, (row + strip * lanes) % tile_rows, slice, index);
                     Span<Expanded>& target = panel.spans[first + slice][index][strip];
@@ -237,21 +265,17 @@ HWY_NOINLINE void expand(const PanelLayout& shared, const PanelSource& source, i
             }
         }
     }
+    prefetcher = ahead;
 }
 
-/// Passes all lines over a panel, and meanwhile fetches the next one's weights a little at a time.
 template <Form F>
-void pass_lines(const Panel<F>& panel, int first_slice, int slices, std::span<const Line> lines,
-                const PanelSource& next, float* sums) {
+void pass_lines(const Panel<F>& panel, int first_slice, int slices, std::span<const Line> lines, Prefetcher& ahead,
+                float* sums) {
     const int count = static_cast<int>(lines.size());
-    const int share = round_up(divide_up(next.bytes, divide_up(count, panel_lines)), cache_line);
-    for (int line = 0, fetched = 0; line < count; fetched += share) {
-        for (int strip = 0; strip < panel_strips && fetched < next.bytes; strip += tile_strips) {
-            prefetch(next.records[strip], fetched, share);
-        }
+    for (int line = 0; line < count;) {
         const bool full = count - line >= panel_lines - 1;
         (full ? multiply_panel<F, panel_lines> : multiply_panel<F, 2>)(panel, first_slice, slices, &lines[line],
-                                                                       &lines.back(), sums + line * panel_rows);
+                                                                       &lines.back(), ahead, sums + line * panel_rows);
         line += full ? panel_lines : 2;
     }
 }
@@ -260,20 +284,24 @@ void pass_lines(const Panel<F>& panel, int first_slice, int slices, std::span<co
 thread_local Scratch sums_scratch;
 
 template <Form F>
-void multiply_panels(const MatmulJob& product, void (*expand)(const PanelLayout&, const PanelSource&, int, Panel<F>&)) {
+void multiply_panels(const MatmulJob& product,
+                     void (*expand)(const PanelLayout&, const PanelSource&, int, Prefetcher&, Panel<F>&)) {
     const size_t lines = product.lines.size() + 1;
     const size_t size = round_up(product.rows, panel_rows) * lines;
     auto* sums = sums_scratch.get<float>(size);
     std::memset(sums, 0, size * sizeof(float));
     const int all_slices = product.layout->columns / slice_columns;
+    // Each slice takes a step for each strip that is expanded, and for each group of lines.
+    const int steps = panel_strips + divide_up<int>(product.lines.size(), panel_lines);
     Panel<F> panel;
     for (int first = 0; first < all_slices; first += panel_slices) {
         for (int row = 0; row < product.rows; row += panel_rows) {
             const PanelSource source(product, row, first);
             const PanelSource next = row + panel_rows < product.rows ? PanelSource(product, row + panel_rows, first)
                                                                      : PanelSource(product, 0, first + source.slices);
-            expand(*product.layout, source, row, panel);
-            pass_lines<F>(panel, first, source.slices, product.lines, next, sums + row * lines);
+            Prefetcher ahead(next.records, next.bytes, steps * source.slices);
+            expand(*product.layout, source, row, ahead, panel);
+            pass_lines<F>(panel, first, source.slices, product.lines, ahead, sums + row * lines);
         }
     }
     for (const Line& line : product.lines) {
@@ -294,7 +322,7 @@ bool multiply_as(const Form& form, std::span<const MatmulJob> products) {
         // A grid waits for arithmetic rather than memory.
         if (product.lines.size() == 1 && (F.grid_width > 0 || weight_streams() == 1)) {
             stream_one<F>(product);
-        } else if (F.grid_width > 0 || product.lines.size() > stream_lines) {
+        } else if (F.grid_width > 0 || product.lines.size() > few_lines) {
             constexpr Form expanded = F.expanded();
             multiply_panels<expanded>(product, expand<F, expanded>);
         } else {

@@ -35,7 +35,7 @@ int weight_streams();
 constexpr int most_weight_streams = 8;
 
 /// With no more lines than this, a matmul waits for memory and not for arithmetic.
-constexpr int few_lines = 5;
+constexpr int few_lines = 7;
 
 /// Part of a matmul: y[row] for `rows` of a matrix from `first_row`, which starts a tile, and for some lines.
 struct MatmulJob {
