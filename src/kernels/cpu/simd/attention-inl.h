@@ -333,7 +333,7 @@ void multiply_keys(const History& history, const Page& page, const float* q, flo
             Four results[heads];
             for (int i = 0; i < heads; ++i) x[i] = q + (head + i) * op.key_head;
             dot_four<heads>(page.keys.at(kv_slot, kv_head), quarter * page.keys.stride, count, x, op.key_head,
-                            stream_ahead, results);
+                            along_rows<Half>(quarter * page.keys.stride, stream_ahead), results);
             for (int i = 0; i < heads; ++i) {
                 float four[4];
                 hn::StoreU(results[i], four_floats, four);

@@ -35,8 +35,8 @@ void delta_rule(const Recurrence& step) {
     for (int p = 0; p < step.lines; p += 4) {
         const int count = std::min(4, step.lines - p);
         Four recalled;
-        dot_four<1>(step.state + p * step.size, step.size, count, &step.write, step.size, 4 * sizeof(float) * step.size,
-                    &recalled);
+        dot_four<1>(step.state + p * step.size, step.size, count, &step.write, step.size,
+                    along_rows<float>(step.size, 4 * sizeof(float) * step.size), &recalled);
         const Four wanted = hn::LoadN(four_floats, step.x + p, count);
         hn::StoreN(hn::NegMulAdd(hn::Set(four_floats, step.decay), recalled, wanted), four_floats, step.y + p, count);
     }
