@@ -52,6 +52,22 @@ std::array<uint8_t, count> read_plane(const uint8_t* block) {
     return values;
 }
 
+/// Of each value, from bit `first_bit`.
+template <Plane plane, int count>
+void write_plane(const std::array<uint8_t, count>& values, int first_bit, uint8_t* block) {
+    for (int byte = 0; byte < count / plane.per_byte(); byte += plane.run) {
+        const uint8_t* from = values.data() + byte * plane.per_byte();
+        uint8_t* to = block + plane.offset + byte;
+#pragma GCC unroll 8
+        for (int field = 0; field < plane.per_byte(); ++field) {
+#pragma omp simd
+            for (int i = 0; i < plane.run; ++i) {
+                to[i] |= (from[field * plane.run + i] >> first_bit & plane.mask()) << (field * plane.bits);
+            }
+        }
+    }
+}
+
 /// One block of a file, and its place `index` in `Codes`.
 struct Reader {
     const uint8_t* block;
@@ -127,12 +143,16 @@ struct Writer {
 
     template <int count, Plane low, Plane high = {}>
     void codes(uint8_t flip = 0) const {
-        for (int i = 0; i < count; ++i) put(low, high, i, in.codes[index * count + i] ^ flip);
+        std::array<uint8_t, count> values;
+        for (int i = 0; i < count; ++i) values[i] = in.codes[index * count + i] ^ flip;
+        fields<count, low, high>(values);
     }
 
     template <int count, Plane low, Plane high = {}>
     void scales(int zero) const {
-        for (int i = 0; i < count; ++i) put(low, high, i, in.scales[i * 16 / count] + zero);
+        std::array<uint8_t, count> values;
+        for (int i = 0; i < count; ++i) values[i] = in.scales[i * 16 / count] + zero;
+        fields<count, low, high>(values);
     }
 
     void four_bit_scales_and_mins(int offset) const {
@@ -148,15 +168,10 @@ struct Writer {
         }
     }
 
-    void put(Plane low, Plane high, int i, int value) const {
-        put(low, i, value);
-        if (high.bits != 0) put(high, i, value >> low.bits);
-    }
-
-    void put(Plane plane, int i, int value) const {
-        const int run = i / plane.run;
-        const int byte = plane.offset + run / plane.per_byte() * plane.run + i % plane.run;
-        block[byte] |= (value & plane.mask()) << (run % plane.per_byte() * plane.bits);
+    template <int count, Plane low, Plane high>
+    void fields(const std::array<uint8_t, count>& values) const {
+        write_plane<low, count>(values, 0, block);
+        if constexpr (high.bits != 0) write_plane<high, count>(values, low.bits, block);
     }
 };
 

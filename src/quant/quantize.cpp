@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <optional>
 
 #include "base/error.h"
 #include "base/half.h"
@@ -48,13 +49,15 @@ public:
     }
 
     /// The nearest level to each value on `line`.
-    void round(const float* values, int count, Line line, float* levels) const {
+    template <int count>
+    [[nodiscard, gnu::always_inline]] std::array<float, count> round(const float* values, Line line) const {
+        std::array<float, count> levels;
         const float step = inverse(line.scale);
         const float low = lowest;
         const float high = highest;
         if (format_.table != nullptr) {
             for (int i = 0; i < count; ++i) levels[i] = format_.table[code(std::clamp(values[i] * step, low, high))];
-            return;
+            return levels;
         }
         // Floats this large are whole numbers, so the sum rounds.
         constexpr float whole = 0x1.8p23F;
@@ -64,6 +67,7 @@ public:
             const float raised = exact < low ? low : exact;
             levels[i] = ((raised > high ? high : raised) + whole) - whole;
         }
+        return levels;
     }
 
     [[nodiscard]] uint8_t code(float level) const {
@@ -80,71 +84,60 @@ private:
 };
 
 /// The values that share a scale.
+template <int count>
 class Span {
 public:
     Span() = default;
 
-    Span(const Levels& levels, const float* values, int count) : levels_(&levels), values_(values), count_(count) {
+    Span(const Levels& levels, const float* values) : levels_(&levels), values_(values) {
         float squares = 0;
-        for (int i = 0; i < count; ++i) squares += values[i] * values[i];
+        float low = values[0];
+        float high = values[0];
+#pragma omp simd reduction(+ : squares) reduction(min : low) reduction(max : high)
+        for (int i = 0; i < count; ++i) {
+            squares += values[i] * values[i];
+            low = low < values[i] ? low : values[i];
+            high = high > values[i] ? high : values[i];
+        }
         require(std::isfinite(squares), "a weight is not finite, or too large for the type");
         // An error costs more in a large weight, which tends to meet large activations.
-        const float typical = std::sqrt(squares / count);
-        for (int i = 0; i < count; ++i) importance_[i] = 1 + std::abs(values[i]) * inverse(typical);
-        const auto [low, high] = std::ranges::minmax(std::span(values, count));
+        const float per_typical = inverse(std::sqrt(squares / count));
+        float total = 0;
+        float value = 0;
+#pragma omp simd reduction(+ : total, value)
+        for (int i = 0; i < count; ++i) {
+            importance_[i] = 1 + std::abs(values[i]) * per_typical;
+            total += importance_[i];
+            value += importance_[i] * values[i];
+        }
         low_ = low;
         high_ = high;
+        total_ = total;
+        value_ = value;
     }
 
     [[nodiscard]] float extreme() const { return -low_ > high_ ? low_ : high_; }
 
     [[nodiscard]] float error(Line line) const {
-        std::array<float, 32> levels;
-        levels_->round(values_, count_, line, levels.data());
+        const std::array<float, count> levels = levels_->round<count>(values_, line);
         float sum = 0;
 #pragma omp simd reduction(+ : sum)
-        for (int i = 0; i < count_; ++i) {
+        for (int i = 0; i < count; ++i) {
             const float difference = line.scale * levels[i] - line.min - values_[i];
             sum += importance_[i] * difference * difference;
         }
         return sum;
     }
 
-    /// The least-squares line through the levels that `guess` picks, with a min of at least `least_min` if it has one.
-    [[nodiscard]] Line refit(Line guess, bool with_min, float least_min = 0) const {
-        std::array<float, 32> levels;
-        levels_->round(values_, count_, guess, levels.data());
-        float total = 0;
-        float level = 0;
-        float value = 0;
-        float level_level = 0;
-        float level_value = 0;
-#pragma omp simd reduction(+ : total, level, value, level_level, level_value)
-        for (int i = 0; i < count_; ++i) {
-            total += importance_[i];
-            level += importance_[i] * levels[i];
-            value += importance_[i] * values_[i];
-            level_level += importance_[i] * levels[i] * levels[i];
-            level_value += importance_[i] * levels[i] * values_[i];
-        }
-        if (with_min) {
-            const float spread = total * level_level - level * level;
-            if (spread < 1) return guess;
-            const float scale = (total * level_value - level * value) / spread;
-            const float min = (scale * level - value) / total;
-            if (min >= least_min) return {scale, min};
-        }
-        return {level_value * inverse(level_level), 0};
-    }
-
     /// Tries the largest value at and around each end of the levels.
     [[nodiscard]] Line fit_scale() const {
-        Best best(*this, {extreme() / levels_->lowest});
         const float step = (levels_->highest - levels_->lowest) > 100 ? 3 : 0.25F;
+        Fit best;
         for (int i = -4; i <= 4; ++i) {
-            best.offer(refit({extreme() / (levels_->lowest + step * i)}, false));
-            if (i % 2 == 0) best.offer(refit({extreme() / (levels_->highest + step * i)}, false));
+            best.offer(refit({extreme() / (levels_->lowest + step * i)}));
+            if (i % 2 == 0) best.offer(refit({extreme() / (levels_->highest + step * i)}));
         }
+        best.offer(refit(best.line));
         return best.line;
     }
 
@@ -152,21 +145,22 @@ public:
     [[nodiscard]] Line fit_scale_and_min(float least_min) const {
         const float low = std::min(low_, -least_min);
         const float step = (high_ - low) / levels_->highest;
-        Best best(*this, {step, -low});
+        Fit best;
         for (const float below : {-0.25F, 0.0F, 0.25F, 0.5F}) {
             for (const float above : {-0.25F, 0.0F, 0.25F, 0.5F}) {
                 const float scale = step * (1 - (below + above) / levels_->highest);
-                best.offer(refit({scale, -low - below * step}, true, least_min));
+                best.offer(refit({scale, -low - below * step}, least_min));
             }
         }
-        best.offer(refit(best.line, true, least_min));
-        return best.line;
+        for (int turn = 0; turn < 2; ++turn) best.offer(refit(best.line, least_min));
+        Best checked(*this, {step, -low});
+        checked.offer(best.line);
+        return checked.line;
     }
 
     void encode(Line line, uint8_t* codes) const {
-        std::array<float, 32> levels;
-        levels_->round(values_, count_, line, levels.data());
-        for (int i = 0; i < count_; ++i) codes[i] = levels_->code(levels[i]);
+        const std::array<float, count> levels = levels_->round<count>(values_, line);
+        for (int i = 0; i < count; ++i) codes[i] = levels_->code(levels[i]);
     }
 
     /// The best of the lines offered so far.
@@ -187,22 +181,55 @@ public:
     };
 
 private:
+    /// A least-squares line, and by how much it lessens the error of storing zeros.
+    struct Fit {
+        void offer(const Fit& other) {
+            if (other.gain > gain) *this = other;
+        }
+
+        Line line;
+        float gain = 0;
+    };
+
+    /// Through the levels that `guess` picks. It has a min only if it is given the least that it may have.
+    [[nodiscard]] Fit refit(Line guess, std::optional<float> least_min = {}) const {
+        const std::array<float, count> levels = levels_->round<count>(values_, guess);
+        float level = 0;
+        float level_level = 0;
+        float level_value = 0;
+#pragma omp simd reduction(+ : level, level_level, level_value)
+        for (int i = 0; i < count; ++i) {
+            const float weighted = importance_[i] * levels[i];
+            level += weighted;
+            level_level += weighted * levels[i];
+            level_value += weighted * values_[i];
+        }
+        if (const float spread = total_ * level_level - level * level; least_min && spread >= 1) {
+            const float scale = (total_ * level_value - level * value_) / spread;
+            const float min = (scale * level - value_) / total_;
+            if (min >= *least_min) return {{scale, min}, scale * level_value - min * value_};
+        }
+        const float scale = level_value * inverse(level_level);
+        return {{scale, 0}, scale * level_value};
+    }
+
     const Levels* levels_ = nullptr;
     const float* values_ = nullptr;
-    int count_ = 0;
     float low_ = 0;
     float high_ = 0;
-    std::array<float, 32> importance_{};
+    std::array<float, count> importance_{};
+    float total_ = 0;  ///< of the importances
+    float value_ = 0;  ///< the sum of the values, each times its importance
 };
 
-Line fit_power_of_two(const Span& span) {
+Line fit_power_of_two(const Span<32>& span) {
     const int exponent = std::clamp(std::ilogb(span.extreme()), -90, 120) - 3;
-    Span::Best best(span, {std::ldexp(1.0F, exponent)});
+    Span<32>::Best best(span, {std::ldexp(1.0F, exponent)});
     for (const int other : {exponent - 1, exponent + 1}) best.offer({std::ldexp(1.0F, other)});
     return best.line;
 }
 
-Line fit_small_block(Type type, const Span& span) {
+Line fit_small_block(Type type, const Span<32>& span) {
     if (type == Type::MXFP4) return fit_power_of_two(span);
     // With 255 levels a search gains nothing that shows.
     if (type == Type::Q8_0) return {storable(std::abs(span.extreme()) / 127)};
@@ -213,7 +240,7 @@ Line fit_small_block(Type type, const Span& span) {
 
 void encode_small_blocks(Type type, const Levels& levels, const float* values, int count, Codes& out) {
     for (int b = 0; b < count / 32; ++b) {
-        const Span span(levels, values + 32 * b, 32);
+        const Span<32> span(levels, values + 32 * b);
         const Line line = fit_small_block(type, span);
         out.factor[b] = line.scale;
         out.min_factor[b] = line.min;
@@ -238,28 +265,30 @@ ScaleRange scale_range(Type type) {
 }
 
 /// Picks the integer scale and min near `wanted` that serve the span best.
-std::pair<int, int> choose_integers(const Span& span, Line wanted, Line factors, ScaleRange range) {
+template <int width>
+std::pair<int, int> choose_integers(const Span<width>& span, Line wanted, Line factors, ScaleRange range) {
     const int scale = range.nearest(wanted.scale * inverse(factors.scale));
     const int min = range.nearest(wanted.min * inverse(factors.min));
     const int min_reach = factors.min == 0 ? 0 : 1;
     std::pair chosen(scale, min);
-    Span::Best best(span, {factors.scale * scale, factors.min * min});
+    typename Span<width>::Best best(span, {factors.scale * scale, factors.min * min});
     for (int s = scale - 1; s <= scale + 1; ++s) {
         for (int m = min - min_reach; m <= min + min_reach; ++m) {
+            if (s == scale && m == min) continue;
             if (range.holds(s) && range.holds(m) && best.offer({factors.scale * s, factors.min * m})) chosen = {s, m};
         }
     }
     return chosen;
 }
 
+template <int width>
 void encode_large_block(Type type, const Levels& levels, const float* values, Codes& out) {
     const Scheme& format = scheme(type);
-    const int width = format.scale_span;
-    std::array<Span, 16> spans;
-    std::array<Line, 16> lines;
+    std::array<Span<width>, 256 / width> spans;
+    std::array<Line, 256 / width> lines;
     Line largest;
     for (int s = 0; s < 256 / width; ++s) {
-        spans[s] = Span(levels, values + s * width, width);
+        spans[s] = Span<width>(levels, values + s * width);
         lines[s] = format.has_mins ? spans[s].fit_scale_and_min(0) : spans[s].fit_scale();
         if (std::abs(lines[s].scale) > std::abs(largest.scale)) largest.scale = lines[s].scale;
         largest.min = std::max(largest.min, lines[s].min);
@@ -308,8 +337,10 @@ void quantize(Type type, const float* values, int64_t count, std::byte* blocks) 
         const int part = static_cast<int>(std::min<int64_t>(256, count - done));
         if (info(type).block == 32) {
             encode_small_blocks(type, levels, values + done, part, codes);
+        } else if (scheme(type).scale_span == 32) {
+            encode_large_block<32>(type, levels, values + done, codes);
         } else {
-            encode_large_block(type, levels, values + done, codes);
+            encode_large_block<16>(type, levels, values + done, codes);
         }
         pack(type, codes, part, blocks + bytes_of(type, done));
     }
