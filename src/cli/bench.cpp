@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <utility>
 
 #include "base/log.h"
 #include "base/numbers.h"
@@ -41,12 +42,16 @@ std::vector<BenchTest> tests_of(const Settings& settings) {
     return tests;
 }
 
+/// A draft stops short of a reply's limit, so a reply in steps of several rows is ended well before that.
+int reply_limit(int tokens, int step_rows) { return step_rows > 1 ? tokens + 2 * step_rows : tokens; }
+
 /// Room for every test's sequences to run at once. At depth there is room for the repeat before too, which would
 /// otherwise outlast the depth itself in the prefix cache.
-int context_for(const std::vector<BenchTest>& tests) {
+int context_for(const std::vector<BenchTest>& tests, int step_rows) {
     int64_t context = 0;
     for (const BenchTest& test : tests) {
-        const int64_t length = round_up(test.depth + test.prompt + test.generated + 1, graph::page_size);
+        const int64_t length =
+            round_up(test.depth + test.prompt + reply_limit(test.generated, step_rows) + 1, graph::page_size);
         const int64_t before =
             test.depth > 0 ? length - test.depth / graph::page_size * graph::page_size + graph::page_size : 0;
         context = std::max(context, (length + before) * test.sequences);
@@ -59,8 +64,8 @@ int context_for(const std::vector<BenchTest>& tests) {
 /// Times requests as `run` makes them, with its default sampling.
 class Timer {
 public:
-    /// With `counts_steps`, tokens that were drafted do not count.
-    Timer(engine::Scheduler& scheduler, bool counts_steps) : scheduler_(scheduler), counts_steps_(counts_steps) {}
+    /// In steps of several rows, tokens that were drafted do not count.
+    Timer(engine::Scheduler& scheduler, int step_rows) : scheduler_(scheduler), step_rows_(step_rows) {}
 
     /// Prompts of varied tokens, no two of which start alike.
     Prompts fresh_prompts(int count, int length) {
@@ -77,13 +82,11 @@ public:
         // Each generated token takes one step: the first is sampled from a prompt of one token.
         const Prompts prompts = forked(past, std::max(test.prompt, 1));
         const double start = seconds_since_start();
-        const uint64_t accepted_before = accepted_;
-        const int cached = generate(prompts, std::max(test.generated, 1), test.depth);
+        const auto [cached, generated] = generate(prompts, std::max(test.generated, 1), test.depth);
         const double seconds = seconds_since_start() - start;
         require(cached == test.depth * test.sequences, test.name(), " found ", cached,
                 " tokens in the cache in place of ", test.depth * test.sequences, ", so its time would mislead");
-        const auto free_tokens = static_cast<double>(counts_steps_ ? accepted_ - accepted_before : 0);
-        return ((test.prompt + test.generated) * test.sequences - free_tokens) / seconds;
+        return (test.prompt > 0 ? test.prompt * test.sequences : generated) / seconds;
     }
 
     /// Compiles the test's kernels. A GPU idles meanwhile, and then takes some time to raise its clock.
@@ -111,29 +114,42 @@ private:
         return prompts;
     }
 
-    /// Returns how many tokens of the prompts were in the cache.
-    int generate(const Prompts& prompts, int tokens, int depth) {
+    /// Of all sequences together.
+    struct Counts {
         int cached = 0;
+        int generated = 0;
+    };
+
+    Counts generate(const Prompts& prompts, int tokens, int depth) {
+        Counts counts;
         engine::Request request{.prompts = prompts,
-                                .max_tokens = tokens,
+                                .max_tokens = reply_limit(tokens, step_rows_),
                                 .ignore_end = true,
                                 .reuse = depth > 0,
                                 .checkpoints = {depth},
                                 .guesses_checkpoints = false};
+        if (step_rows_ > 1) {
+            // A step's last token is the one that was not drafted.
+            request.stop_test = [tokens] {
+                return [tokens, accepted = 0](const engine::Update& update) mutable {
+                    return std::exchange(accepted, update.accepted_tokens) == update.accepted_tokens &&
+                           update.generated_tokens >= tokens;
+                };
+            };
+        }
         scheduler_.generate(std::move(request)).for_each([&](const engine::Update& update) {
             require(update.finish != engine::Finish::Context, "the test is longer than the model's context of ",
                     scheduler_.info().context);
             if (update.finish == engine::Finish::None) return true;
-            cached += update.cached_tokens;
-            accepted_ += update.accepted_tokens;
+            counts.cached += update.cached_tokens;
+            counts.generated += update.generated_tokens - (step_rows_ > 1 ? update.accepted_tokens : 0);
             return true;
         });
-        return cached;
+        return counts;
     }
 
     engine::Scheduler& scheduler_;
-    bool counts_steps_;
-    uint64_t accepted_ = 0;
+    int step_rows_;
     uint32_t draws_ = 0;
     uint32_t forks_ = 0;
 };
@@ -176,7 +192,7 @@ int bench(Flags& flags) {
         options.speculation.most_tokens = settings.rows - 1;
     }
     std::vector<BenchTest> tests = tests_of(settings);
-    options.context = context_for(tests);
+    options.context = context_for(tests, settings.rows);
     options.sequences = std::ranges::max(settings.sequences);
     options.kept_sequences =
         std::ranges::max(settings.depths) > 0 ? std::min(2 * options.sequences, engine::max_sequences) : 0;
@@ -185,7 +201,7 @@ int bench(Flags& flags) {
     const Gguf file = model.open();
     engine::Scheduler scheduler(file, options);
     BenchSetting setting{.model = os::name_of(file.path()), .load_seconds = seconds_since_start()};
-    Timer timer(scheduler, settings.rows > 1);
+    Timer timer(scheduler, settings.rows);
     timer.rate({.generated = 1}, Prompts(1));
     setting.first_token_seconds = seconds_since_start();
     scheduler.when_idle([&](engine::Runner& runner) {

@@ -164,6 +164,17 @@ def test_bench_times_each_combination(millrace: Millrace, tmp_path: Path, shape:
     assert "| tg4 @ d70 |" in millrace("bench", tmp_path / "twin.gguf", "-p", 0, "-n", 4, "-d", 70).stdout
 
 
+def test_bench_gives_every_step_after_the_first_its_rows(millrace: Millrace, tmp_path: Path) -> None:
+    make_twin.write(tmp_path / "twin.gguf", "llama", SMALL["llama"])
+    trace = tmp_path / "trace.json"
+    work = ("-p", 0, "-n", 4, "--step-rows", 8, "-r", 1, "--device", "cpu", "--trace", trace)
+    millrace("bench", tmp_path / "twin.gguf", *work)
+    kernels = json.loads(trace.read_text())
+    first_matmuls = [kernels[at + 2] for at, kernel in enumerate(kernels[:-2]) if kernel["name"] == "get_rows"]
+    flops = [kernel["args"]["flops"] for kernel in first_matmuls if kernel["name"] == "matmul"]
+    assert {each / flops[0] for each in flops[1:]} == {8}
+
+
 @pytest.mark.parametrize("shape", ["llama", "granitehybrid", "gemma3"])
 def test_bench_computes_its_depth_once(millrace: Millrace, tmp_path: Path, shape: str) -> None:
     make_twin.write(tmp_path / "twin.gguf", shape, SMALL[shape])
