@@ -15,9 +15,10 @@ constexpr int shortest_pause = 32;
 constexpr int pause_if_never_right = 128;
 constexpr int longest_pause = 1024;
 
-/// What each row adds to a step. That of the CPU was measured on SmolLM2 in Q8_0; the others are estimates.
+/// What each row adds to a step. On two cores, SmolLM2 gave 0.03 in Q8_0 and 0.12 in Q4_K_M with AVX-512, and 0.18
+/// and 0.27 with AVX2; the CPU's cost is their mean. The others are estimates.
 double row_cost_of(Runner& runner) {
-    constexpr double on_cpu = 0.25;
+    constexpr double on_cpu = 0.15;
     constexpr double with_matrix_units = 0.08;
     constexpr double without_matrix_units = 0.15;
     /// Rows seldom share their experts, so each reads more weights.
