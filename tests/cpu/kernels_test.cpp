@@ -97,7 +97,8 @@ TEST_F(CpuKernels, MatmulsOfRandomShapesAreExactOnWholeNumbers) {
 }
 
 TEST_F(CpuKernels, ARowOfAMatmulHasTheSameBitsAloneAndInAnyBatch) {
-    for (const Type type : {Type::Q4_K, Type::Q6_K, Type::Q8_0, Type::BF16, Type::F16, Type::F32}) {
+    for (const Type type :
+         {Type::Q4_K, Type::Q6_K, Type::Q8_0, Type::IQ1_M, Type::IQ3_S, Type::BF16, Type::F16, Type::F32}) {
         Fixture fixture(*device);
         const int columns = is_quantized(type) ? 1280 : 2307;
         const Tensor weight = fixture.weight(type, 50, columns), x = fixture.input(301, columns);

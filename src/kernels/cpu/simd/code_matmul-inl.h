@@ -5,6 +5,9 @@ constexpr int tile_strips = tile_rows / lanes;
 /// The bytes by which weights are fetched ahead of the arithmetic, in all streams together.
 constexpr int bytes_ahead = 8192;
 
+template <Form F>
+using ReaderFor = std::conditional_t<F.grid_width == 0, Reader<F>, GridReader<F>>;
+
 /// `sum` plus the product of span `index` with a slice of activations.
 template <Form F>
 HWY_INLINE Floats plus_product(Floats sum, const Span<F>& span, int index, const Slice& x) {
@@ -18,7 +21,7 @@ HWY_INLINE Floats plus_product(Floats sum, const Span<F>& span, int index, const
 
 /// Adds one slice of one tile to `sums`, which is [lines][tile_rows].
 template <Form F>
-HWY_INLINE void add_slice(const Reader<F>& reader, const std::byte* record, int slice, std::span<const Line> lines,
+HWY_INLINE void add_slice(const ReaderFor<F>& reader, const std::byte* record, int slice, std::span<const Line> lines,
                           int x_slice, float* sums) {
     for (int row = 0; row < tile_rows; row += lanes) {
         UNROLLED for (int index = 0; index < F.spans(); ++index) {
@@ -34,10 +37,11 @@ HWY_INLINE void add_slice(const Reader<F>& reader, const std::byte* record, int 
 }
 
 /// Each part is a stream of weights, and it takes a tile of each at a time. None has more rows than the first.
+/// With a grid there is only one.
 template <Form F>
 HWY_NOINLINE void stream(std::span<const MatmulJob> parts) {
     const PanelLayout layout = *parts.front().layout;
-    const Reader<F> reader(layout);
+    ReaderFor<F> reader(layout);
     const int slice_bytes = layout.record_bytes / layout.slices;
     for (int done = 0; done < parts.front().rows; done += tile_rows) {
         while (parts.back().rows <= done) parts = parts.first(parts.size() - 1);
@@ -50,10 +54,11 @@ HWY_NOINLINE void stream(std::span<const MatmulJob> parts) {
             records[i] = parts[i].matrix + layout.bytes(parts[i].first_row + done);
         }
         for (int first = 0; first < layout.columns / slice_columns; first += layout.slices) {
+            reader.open(records[0]);
             for (int slice = 0; slice < layout.slices; ++slice) {
                 for (int i = 0; i < streams; ++i) {
                     prefetch<Cache::First>(records[i], ahead + slice * slice_bytes, (F.lines() + 1) * line_bytes);
-                    add_slice(reader, records[i], slice, parts[i].lines, first + slice, sums[i]);
+                    add_slice<F>(reader, records[i], slice, parts[i].lines, first + slice, sums[i]);
                 }
             }
             for (int i = 0; i < streams; ++i) records[i] += layout.record_bytes;
@@ -83,9 +88,6 @@ void stream_in_parts(std::span<const MatmulJob> products) {
     }
     stream<F>(std::span(parts).first(count));
 }
-
-template <Form F>
-using ReaderFor = std::conditional_t<F.grid_width == 0, Reader<F>, GridReader<F>>;
 
 /// Adds one span of a strip. A grid's points are multiplied as they are looked up, to spare registers.
 template <Form F>
@@ -319,12 +321,14 @@ bool multiply_as(const Form& form, std::span<const MatmulJob> products) {
     std::array<MatmulJob, most_weight_streams> streamed;
     size_t count = 0;
     for (const MatmulJob& product : products) {
-        // A grid waits for arithmetic rather than memory.
+        // A grid waits for arithmetic rather than memory, and gains nothing from several streams.
         if (product.lines.size() == 1 && (F.grid_width > 0 || weight_streams() == 1)) {
             stream_one<F>(product);
-        } else if (F.grid_width > 0 || product.lines.size() > few_lines) {
+        } else if (product.lines.size() > few_lines) {
             constexpr Form expanded = F.expanded();
             multiply_panels<expanded>(product, expand<F, expanded>);
+        } else if (F.grid_width > 0) {
+            stream<F>({&product, 1});
         } else {
             streamed[count++] = product;
         }

@@ -21,13 +21,19 @@ HWY_INLINE hn::Vec<Lanes> look_up(Lanes tag, const uint32_t* points, const std::
     }
 }
 
-/// As Reader. A point of each row and its signs make a word of eight 4-bit codes, whose values are in a table.
-template <Form F>
-class GridReader {
-public:
-    static constexpr int slices = 8;
+constexpr int grid_slices = 8;
 
-    HWY_INLINE explicit GridReader(const PanelLayout& layout)
+/// The field at `bit` of a plane of lines, with other fields above it.
+HWY_INLINE Words read_field(const std::byte* plane, int row, unsigned bit) {
+    const auto* line = reinterpret_cast<const uint32_t*>(plane + bit / 32 * line_bytes);
+    return hn::ShiftRightSame(hn::LoadU(words, line + row), bit % 32);
+}
+
+/// Finds each row's point in memory. With its signs it makes a word of eight 4-bit codes, whose values are in a table.
+template <Form F>
+class GatheredPoints {
+public:
+    HWY_INLINE explicit GatheredPoints(const PanelLayout& layout)
         : layout_(layout), points_(layout.scheme.grid->points.data()), table_(table_of<F>(layout)) {}
 
     /// Joins the indices' low bytes with their high bits, into lines of points 0 and 2 and lines of points 1 and 3.
@@ -36,7 +42,7 @@ public:
             constexpr int bits = F.high_bits;
             const Words high_mask = hn::Set(words, ((1U << (F.signs ? bits : bits - 1)) - 1) * 0x01000100U);
             const Words low_mask = hn::Set(words, 0x00FF00FF);
-            for (int word = 0; word < slices * index_lines; ++word) {
+            for (int word = 0; word < grid_slices * index_lines; ++word) {
                 const std::byte* lows =
                     record + layout_.planes_at + (word / index_lines * F.lines() + word % index_lines) * line_bytes;
                 UNROLLED for (int row = 0; row < tile_rows; row += lanes) {
@@ -51,13 +57,6 @@ public:
                 }
             }
         }
-    }
-
-    HWY_INLINE Floats scale(const std::byte* record, int row, int slice, int index) const {
-        const Floats factor = load(reinterpret_cast<const Half*>(record) + row) * splat(layout_.unit);
-        const Words halved =
-            read_field(record + layout_.scales_at, row, 4 * (slice * F.spans() + index)) & hn::Set(words, 15);
-        return factor * hn::MulAdd(hn::ConvertTo(floats, hn::BitCast(ints, halved)), splat(2), splat(1));
     }
 
     /// Quads 2 * pair and 2 * pair + 1 of a slice.
@@ -81,26 +80,8 @@ public:
                 hn::TableLookupBytes(table_, hn::BitCast(bytes, hn::ShiftRight<4>(codes) & nibble))};
     }
 
-    HWY_INLINE Span<F> read(const std::byte* record, int row, int slice, int index) const {
-        Span<F> span;
-        span.scale = scale(record, row, slice, index);
-        span.min = splat(0);
-        UNROLLED for (int quad = 0; quad < F.quads(); quad += 2) {
-            const std::array<Bytes, 2> pair = read_pair(record, row, slice, (index * F.quads() + quad) / 2);
-            span.quads[quad] = pair[0];
-            span.quads[quad + 1] = pair[1];
-        }
-        return span;
-    }
-
 private:
     static constexpr int index_lines = 8 / F.grid_width;
-
-    /// The field at `bit` of a plane of lines, with other fields above it.
-    static HWY_INLINE Words read_field(const std::byte* plane, int row, unsigned bit) {
-        const auto* line = reinterpret_cast<const uint32_t*>(plane + bit / 32 * line_bytes);
-        return hn::ShiftRightSame(hn::LoadU(words, line + row), bit % 32);
-    }
 
     /// All bits are the top bit of a point's index.
     HWY_INLINE Words shifts(const std::byte* record, int row, int slice, int point) const {
@@ -111,5 +92,43 @@ private:
     const PanelLayout& layout_;
     const uint32_t* points_;
     Bytes table_;
-    HWY_ALIGN uint32_t indices_[2 * slices * index_lines][tile_rows];
+    HWY_ALIGN uint32_t indices_[2 * grid_slices * index_lines][tile_rows];
+};
+
+#if HWY_TARGET == HWY_AVX3_DL
+#include "kernels/cpu/simd/permuted_points-inl.h"
+template <Form F>
+using Points = PermutedPoints<F>;
+#else
+template <Form F>
+using Points = GatheredPoints<F>;
+#endif
+
+/// As Reader.
+template <Form F>
+class GridReader : public Points<F> {
+public:
+    HWY_INLINE explicit GridReader(const PanelLayout& layout) : Points<F>(layout), layout_(layout) {}
+
+    HWY_INLINE Floats scale(const std::byte* record, int row, int slice, int index) const {
+        const Floats factor = load(reinterpret_cast<const Half*>(record) + row) * splat(layout_.unit);
+        const Words halved =
+            read_field(record + layout_.scales_at, row, 4 * (slice * F.spans() + index)) & hn::Set(words, 15);
+        return factor * hn::MulAdd(hn::ConvertTo(floats, hn::BitCast(ints, halved)), splat(2), splat(1));
+    }
+
+    HWY_INLINE Span<F> read(const std::byte* record, int row, int slice, int index) const {
+        Span<F> span;
+        span.scale = scale(record, row, slice, index);
+        span.min = splat(0);
+        UNROLLED for (int quad = 0; quad < F.quads(); quad += 2) {
+            const std::array<Bytes, 2> pair = this->read_pair(record, row, slice, (index * F.quads() + quad) / 2);
+            span.quads[quad] = pair[0];
+            span.quads[quad + 1] = pair[1];
+        }
+        return span;
+    }
+
+private:
+    const PanelLayout& layout_;
 };
