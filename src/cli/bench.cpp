@@ -138,8 +138,6 @@ private:
             };
         }
         scheduler_.generate(std::move(request)).for_each([&](const engine::Update& update) {
-            require(update.finish != engine::Finish::Context, "the test is longer than the model's context of ",
-                    scheduler_.info().context);
             if (update.finish == engine::Finish::None) return true;
             counts.cached += update.cached_tokens;
             counts.generated += update.generated_tokens - (step_rows_ > 1 ? update.accepted_tokens : 0);
@@ -200,6 +198,11 @@ int bench(Flags& flags) {
 
     const Gguf file = model.open();
     engine::Scheduler scheduler(file, options);
+    for (const BenchTest& test : tests) {
+        const int64_t length = int64_t{test.depth} + std::max(test.prompt, 1) + std::max(test.generated, 1);
+        require<UsageError>(length <= scheduler.info().context, test.name(), " needs a context of ", length,
+                            " tokens, but the model's is ", scheduler.info().context);
+    }
     BenchSetting setting{.model = os::name_of(file.path()), .load_seconds = seconds_since_start()};
     Timer timer(scheduler, settings.rows);
     timer.rate({.generated = 1}, Prompts(1));

@@ -164,6 +164,12 @@ def test_bench_times_each_combination(millrace: Millrace, tmp_path: Path, shape:
     assert "| tg4 @ d70 |" in millrace("bench", tmp_path / "twin.gguf", "-p", 0, "-n", 4, "-d", 70).stdout
 
 
+def test_bench_refuses_a_test_that_is_too_long_before_it_times_any(millrace: Millrace, tmp_path: Path) -> None:
+    make_twin.write(tmp_path / "twin.gguf", "llama", SMALL["llama"])
+    work = ("-p", 0, "-n", 4, "-d", f"0,{SMALL['llama'].context}", "-np", 2, "-r", 10**6, "--device", "cpu")
+    assert "needs a context of" in millrace.error("bench", tmp_path / "twin.gguf", *work, status=2, timeout=30)
+
+
 def test_bench_gives_every_step_after_the_first_its_rows(millrace: Millrace, tmp_path: Path) -> None:
     make_twin.write(tmp_path / "twin.gguf", "llama", SMALL["llama"])
     trace = tmp_path / "trace.json"
