@@ -37,8 +37,7 @@ class Busy(Error):
     """Too many requests are waiting."""
 
 
-def _check(status: int, *call: object) -> Any:
-    del call  # The traceback would keep its handles alive.
+def _check(status: int) -> None:
     if status != 0:
         kind = {2: InvalidArgument, 3: OutOfMemory, 4: DeviceLost, 5: Busy}.get(status, Error)
         raise kind(lib.millrace_last_error().decode(errors="replace"))
@@ -51,9 +50,8 @@ def _load() -> ctypes.CDLL:
     library = ctypes.CDLL(str(_c.HOME / "lib/libmillrace.so"))
     for name, (result, *arguments) in _c.FUNCTIONS.items():
         function = getattr(library, f"millrace_{name}")
-        function.restype, function.argtypes = result, arguments
-        if result is _c.STATUS:
-            function.errcheck = _check
+        # An errcheck would get the call's handles, and its traceback would keep them alive.
+        function.restype, function.argtypes = _check if result is _c.STATUS else result, arguments
     return library
 
 

@@ -88,11 +88,6 @@ def c_options(model: Handle, schema: Any, options: Mapping[str, Any]) -> _c.Gene
     return result
 
 
-def outcome(stream: Handle, schema: Any, streams: bool) -> Reply[Any] | Stream[Any]:
-    pieces = Stream(stream, getattr(schema, "model_validate_json", json.loads))
-    return pieces if streams else pieces.reply()
-
-
 def load(name: bytes, options: _c.LoadOptions, progress: OnProgress | None) -> Handle:
     model = Handle(lib.millrace_unload)
     cancelled = threading.Event()
@@ -220,9 +215,7 @@ class Model:
             options.get("images") or (),
         )
         settings = c_options(self._handle, schema, {**options, "images": images, "image_count": len(images)})
-        started = Handle(lib.millrace_stream_free, self._handle)
-        lib.millrace_stream_chat(self._handle, ctypes.byref(chat), ctypes.byref(settings), started.out)
-        return outcome(started, schema, stream)
+        return self._reply(lib.millrace_stream_chat, (ctypes.byref(chat), ctypes.byref(settings)), schema, stream)
 
     @overload
     def generate(
@@ -244,9 +237,19 @@ class Model:
         require_known(options, Options)
         tokens = c_tokens(self.tokenize(prompt) if isinstance(prompt, str) else prompt)
         settings = c_options(self._handle, schema, options)
+        return self._reply(lib.millrace_stream_prompt, (tokens, len(tokens), ctypes.byref(settings)), schema, stream)
+
+    def _reply(
+        self, start: Callable[..., object], arguments: Sequence[object], schema: Any, streams: bool
+    ) -> Reply[Any] | Stream[Any]:
         started = Handle(lib.millrace_stream_free, self._handle)
-        lib.millrace_stream_prompt(self._handle, tokens, len(tokens), ctypes.byref(settings), started.out)
-        return outcome(started, schema, stream)
+        try:
+            start(self._handle, *arguments, started.out)
+            pieces = Stream(started, getattr(schema, "model_validate_json", json.loads))
+            return pieces if streams else pieces.reply()
+        except BaseException:
+            started.free()
+            raise
 
     def embed(self, texts: str | Sequence[str], *, prompt_name: str | None = None) -> NDArray[np.float32]:
         """A unit vector for a text, or a row of one for each of several. `prompt_name` is such as "query"."""

@@ -220,13 +220,16 @@ def test_a_model_closes_while_a_cancelled_request_computes_a_mask(random_path: P
             interrupt_a_reply(model, 0.02 + attempt % 10 * 0.01)
 
 
-def test_close_frees_a_model_while_the_traceback_of_a_ctrl_c_is_kept(random_path: Path, tmp_path: Path) -> None:
+def test_close_frees_a_model_while_a_traceback_is_kept(random_path: Path, tmp_path: Path) -> None:
     """A notebook keeps the last one."""
     path = shutil.copy(random_path, tmp_path / "interrupted.gguf")
     with Model(path, device="cpu", threads=1) as model:
         interrupt = interrupt_a_reply(model, 0.2)
+        with pytest.raises(InvalidArgument) as refusal:
+            model.chat("a" * 2 * model.context)
         assert is_in_use(path)
     assert interrupt.__traceback__
+    assert refusal.tb
     assert not is_in_use(path)
 
 
