@@ -32,8 +32,10 @@ struct Form {
     constexpr bool operator==(const Form&) const = default;
     constexpr int spans() const { return slice_columns / span; }
     constexpr int quads() const { return span / 4; }
+    /// That the low bytes of a slice's indices in a grid take.
+    constexpr int index_lines() const { return 8 / grid_width; }
     /// That a slice's codes take.
-    constexpr int lines() const { return grid_width > 0 ? 8 / grid_width + (signs ? 1 : 0) : table ? 4 : bits; }
+    constexpr int lines() const { return grid_width > 0 ? index_lines() + (signs ? 1 : 0) : table ? 4 : bits; }
     /// Its values fill a byte. With VNNI they are kept unsigned, by adding 128.
     constexpr bool wide() const { return bits == 8; }
     /// What makes the values of a table, or those that fill a byte, unsigned.

@@ -29,6 +29,12 @@ HWY_INLINE Words read_field(const std::byte* plane, int row, unsigned bit) {
     return hn::ShiftRightSame(hn::LoadU(words, line + row), bit % 32);
 }
 
+/// One of a record's lines of indices, which are counted over all its slices.
+template <Form F>
+HWY_INLINE const std::byte* index_line(const PanelLayout& layout, const std::byte* record, int number) {
+    return record + layout.planes_at + (number / F.index_lines() * F.lines() + number % F.index_lines()) * line_bytes;
+}
+
 /// Finds each row's point in memory. With its signs it makes a word of eight 4-bit codes, whose values are in a table.
 template <Form F>
 class GatheredPoints {
@@ -42,9 +48,8 @@ public:
             constexpr int bits = F.high_bits;
             const Words high_mask = hn::Set(words, ((1U << (F.signs ? bits : bits - 1)) - 1) * 0x01000100U);
             const Words low_mask = hn::Set(words, 0x00FF00FF);
-            for (int word = 0; word < grid_slices * index_lines; ++word) {
-                const std::byte* lows =
-                    record + layout_.planes_at + (word / index_lines * F.lines() + word % index_lines) * line_bytes;
+            for (int word = 0; word < grid_slices * F.index_lines(); ++word) {
+                const std::byte* lows = index_line<F>(layout_, record, word);
                 UNROLLED for (int row = 0; row < tile_rows; row += lanes) {
                     const Words low = read_field(lows, row, 0);
                     const Words four = read_field(record + layout_.highs_at, row, 4 * bits * word) &
@@ -66,13 +71,13 @@ public:
             if constexpr (F.high_bits == 0) {
                 return look_up<uint8_t>(words, points_, lines + number / 4 * line_bytes + 4 * row, number % 4);
             } else {
-                const uint32_t* line = indices_[2 * (slice * index_lines + number / 4) + number % 2];
+                const uint32_t* line = indices_[2 * (slice * F.index_lines() + number / 4) + number % 2];
                 return look_up<uint16_t>(words, points_, reinterpret_cast<const std::byte*>(line + row),
                                          number % 4 / 2);
             }
         };
         const Words digits = F.grid_width == 8 ? point(pair) : point(2 * pair) | hn::ShiftLeft<4>(point(2 * pair + 1));
-        const Words marks = F.signs ? hn::ShiftLeftSame(read_field(lines, row, 32 * index_lines), 3 - pair)
+        const Words marks = F.signs ? hn::ShiftLeftSame(read_field(lines, row, 32 * F.index_lines()), 3 - pair)
                                     : shifts(record, row, slice, pair);
         const Words codes = hn::OrAnd(digits, marks, hn::Set(words, 0x88888888));
         const Words nibble = hn::Set(words, 0x0F0F0F0F);
@@ -81,8 +86,6 @@ public:
     }
 
 private:
-    static constexpr int index_lines = 8 / F.grid_width;
-
     /// All bits are the top bit of a point's index.
     HWY_INLINE Words shifts(const std::byte* record, int row, int slice, int point) const {
         const Words highs = read_field(record + layout_.highs_at, row, 16 * slice);
@@ -92,7 +95,7 @@ private:
     const PanelLayout& layout_;
     const uint32_t* points_;
     Bytes table_;
-    HWY_ALIGN uint32_t indices_[2 * grid_slices * index_lines][tile_rows];
+    HWY_ALIGN uint32_t indices_[2 * grid_slices * F.index_lines()][tile_rows];
 };
 
 #if HWY_TARGET == HWY_AVX3_DL

@@ -30,10 +30,8 @@ public:
 
     /// Looks up all points, into lines of points 0 and 2 and lines of points 1 and 3.
     HWY_INLINE void open(const std::byte* record) {
-        for (int word = 0; word < grid_slices * index_lines; ++word) {
-            const std::byte* line =
-                record + layout_.planes_at + (word / index_lines * F.lines() + word % index_lines) * line_bytes;
-            const Bytes low = hn::BitCast(bytes, read_field(line, 0, 0));
+        for (int word = 0; word < grid_slices * F.index_lines(); ++word) {
+            const Bytes low = hn::BitCast(bytes, read_field(index_line<F>(layout_, record, word), 0, 0));
             hn::Mask<decltype(bytes)> choices[1 + high_index_bits] = {hn::TestBit(low, hn::Set(bytes, 128))};
             UNROLLED for (int bit = 0; bit < high_index_bits; ++bit) {
                 const Words high = read_field(record + layout_.highs_at, 0, 4 * F.high_bits * word);
@@ -53,7 +51,6 @@ public:
     }
 
 private:
-    static constexpr int index_lines = 8 / F.grid_width;
     static constexpr int high_index_bits = F.signs ? F.high_bits : F.high_bits - 1;
     static constexpr int digit_bits = 16 / F.grid_width;
     static constexpr int digit_mask = std::min(7, (1 << digit_bits) - 1);
@@ -85,7 +82,7 @@ private:
 
     HWY_INLINE Bytes read_quad(const std::byte* record, int slice, int quad) const {
         const int point = 4 * quad / F.grid_width;
-        const Words two = hn::Load(words, points_[2 * (slice * index_lines + point / 4) + point % 2]);
+        const Words two = hn::Load(words, points_[2 * (slice * F.index_lines() + point / 4) + point % 2]);
         const Bytes digits = bits_from(two, point % 4 / 2 * 16 + 4 * quad % F.grid_width * digit_bits, digit_bits);
         const Bytes codes =
             hn::BitwiseIfThenElse(hn::Set(bytes, digit_mask), digits, marks(record, slice, quad, point));
@@ -96,12 +93,12 @@ private:
     HWY_INLINE Bytes marks(const std::byte* record, int slice, int quad, int point) const {
         if (!F.signs) return bits_from(read_field(record + layout_.highs_at, 0, 16 * slice), 4 * point, 0);
         const Words signs =
-            read_field(record + layout_.planes_at + slice * F.lines() * line_bytes, 0, 32 * index_lines);
+            read_field(record + layout_.planes_at + slice * F.lines() * line_bytes, 0, 32 * F.index_lines());
         const int bit = quant::GridGroup::sign_bit(quad);
         return hn::BitCast(bytes, bit < 3 ? hn::ShiftLeftSame(signs, 3 - bit) : hn::ShiftRightSame(signs, bit - 3));
     }
 
     const PanelLayout& layout_;
     const Tables& tables_;
-    HWY_ALIGN uint32_t points_[2 * grid_slices * index_lines][tile_rows];
+    HWY_ALIGN uint32_t points_[2 * grid_slices * F.index_lines()][tile_rows];
 };
