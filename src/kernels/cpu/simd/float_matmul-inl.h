@@ -103,7 +103,9 @@ void multiply_elements(const MatmulJob& product) {
     // While memory is the limit, the weights are read in the order in which they lie. Measured on Zen 5.
     const bool in_order = passes <= (std::is_same_v<Element, float> ? 6 : 1);
     const bool one_stream = in_order && weight_streams() == 1;
-    const int rows = in_order ? 4 : product.rows;
+    // One call reads short rows in that order by itself. A LoRA's are so short that a call for each four would show.
+    const bool one_call = columns <= float_columns && (lines == 1 || (lines > 2 && passes == 1));
+    const int rows = in_order && !one_call ? 4 : product.rows;
     const int end = product.first_row + product.rows;
     for (int row = product.first_row; row < end; row += rows) {
         for (int column = 0; column < columns; column += float_columns) {
