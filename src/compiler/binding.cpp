@@ -115,7 +115,8 @@ Dispatch bind_launch(const gpu::Launch& launch, std::span<const Range> operands,
     Dispatch dispatch{.signature = {.name = launch.name,
                                     .threads = launch.threads,
                                     .binding_of = bindings.binding_of,
-                                    .arguments = static_cast<int>(launch.arguments.size())}};
+                                    .arguments = static_cast<int>(launch.arguments.size()),
+                                    .precise = launch.precise}};
     Command& command = dispatch.command;
     for (const Binding& binding : bindings.list) {
         command.bindings.push_back(binding.range);

@@ -52,8 +52,6 @@ void mark_settled_operands(std::vector<Task>& steps, size_t values) {
 void chain_stages(graph::Graph& graph, Segment& segment, const Options& options) {
     const Capabilities& capabilities = segment.device->info().capabilities;
     if (!capabilities.chains || !segment.borrowed.empty() || options.verify || is_timed(options)) return;
-    // A driver may round a kernel differently in a chain, and whether it is in one depends on the step's rows.
-    if (options.deterministic) return;
     std::vector<Stage> stages;
     for (const auto stage : segment.steps | std::views::chunk_by([](const Task&, const Task& b) { return !b.barrier; }))
         stages.emplace_back(stage);

@@ -54,7 +54,11 @@ std::vector<Lowered> lower(graph::Graph& graph, std::span<const graph::Node> nod
     for (Group& group : fuse(flow, capabilities, policy)) {
         gpu::Target target{capabilities, graph, {}, policy};
         std::visit(Emitter{target, flow}, group.work);
-        for (gpu::Launch& launch : target.launches) launches.push_back({.launch = std::move(launch)});
+        for (gpu::Launch& launch : target.launches) {
+            // Else a driver rounds one formula differently in a chain, or in the kernel of another tile.
+            launch.precise = policy.deterministic;
+            launches.push_back({.launch = std::move(launch)});
+        }
         std::ranges::sort(group.nodes);
         launches.back().nodes = std::move(group.nodes);
     }

@@ -12,7 +12,8 @@ namespace {
 constexpr size_t max_pipelines = 2048;
 
 std::string key_of(const gpu::Launch& launch, const lang::Signature& signature) {
-    std::string key = cat(launch.name, ' ', launch.key, ' ', signature.threads, signature.folded ? " folded" : "");
+    std::string key = cat(launch.name, ' ', launch.key, ' ', signature.threads, signature.folded ? " folded" : "",
+                          signature.precise ? " precise" : "");
     for (const int binding : signature.binding_of) key += cat(' ', binding, signature.writable[binding] ? 'w' : 'r');
     return key;
 }

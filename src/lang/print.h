@@ -24,6 +24,8 @@ struct Signature {
     bool folded = false;
     /// For each operand of a kernel in a chain: whether none of the others that may run meanwhile writes it.
     std::vector<bool> settled;
+    /// The driver may neither fuse nor reorder operations on floats. Only SPIR-V is marked so.
+    bool precise = false;
 };
 
 /// Runs `build` and prints what it made. Safe from any thread.

@@ -59,14 +59,28 @@ TEST_F(Chaining, EveryKindOfKernelGivesTheSameBitsInAChain) {
     }
 }
 
-TEST_F(Chaining, LongStagesAndTimedOrDeterministicRunsKeepTheirBarriers) {
+TEST_F(Chaining, LongStagesAndTimedRunsKeepTheirBarriers) {
     const auto is_chained = [](const std::vector<compiler::Task>& steps) {
         return std::ranges::any_of(steps, &compiler::Task::chained);
     };
     EXPECT_TRUE(is_chained(steps_of(check::chain_case(256))));
     EXPECT_FALSE(is_chained(steps_of(check::chain_case(256), {.profile = true})));
-    EXPECT_FALSE(is_chained(steps_of(check::chain_case(256), {.deterministic = true})));
     EXPECT_FALSE(is_chained(steps_of(check::chain_case(4096))));
+}
+
+TEST_F(Chaining, ADeterministicRunIsChainedAndLeavesTheDriverNoChoiceOfRounding) {
+    const auto steps = steps_of(check::chain_case(256), {.deterministic = true});
+    EXPECT_TRUE(std::ranges::any_of(steps, &compiler::Task::chained));
+    for (const compiler::Task& step : steps) EXPECT_TRUE(step.launch.precise || step.nodes.empty()) << step.launch.name;
+    const auto words_of = [&](bool precise) {
+        const lang::Signature signature{.threads = 64, .binding_of = {0}, .writable = {true}, .precise = precise};
+        const auto build = [](lang::Kernel& k) {
+            const lang::Words x = k.operand(0, "x");
+            x.store(k.thread() * 4 + 3, x.load_float(0) * x.load_float(1) + x.load_float(2));
+        };
+        return lang::print(Dialect::SpirV, device->info().capabilities, signature, build).text.size() / 4;
+    };
+    EXPECT_EQ(words_of(true) - words_of(false), 2 * 3) << "a decoration of three words for each operation on floats";
 }
 
 TEST_F(Chaining, AKernelThatUsesAnUnsettledOperandBeforeItsWaitIsRefused) {

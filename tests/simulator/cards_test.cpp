@@ -122,6 +122,24 @@ TEST(Fragments, DeterministicMatmulsGiveARowTheSameBitsAmongAnyNumberOfRows) {
     }
 }
 
+TEST(Fragments, DeterministicAttentionGivesTheSameBitsUnderAnyBoundOnTheDepth) {
+    const Kind kind{"", 1024, 48 * kibibyte, 6, 32, std::nullopt, FragmentLayout{}};
+    const auto card = kind.open(kind.capabilities());
+    for (const int depth : {190, 500, 1100, 2400}) {
+        const auto result = [&](int pages) {
+            const check::Case which = check::attention_case("", {2, 1, 64}, {{{depth, 3}}, 0, pages}, {.sinks = true});
+            check::Fixture f(*card);
+            which.build(f);
+            f.load();
+            compiler::Executor({.deterministic = true}).run(f.graph);
+            expect_pass(check::judge(f, which.tolerance));
+            return f.read(f.graph.nodes().back().outputs.front());
+        };
+        const int fewest = divide_up(depth + 3, graph::page_size);
+        EXPECT_TRUE(result(std::bit_ceil<unsigned>(fewest)) == result(128)) << depth;
+    }
+}
+
 TEST(Fragments, SumsInHalvesAreTakenOnlyWhereFasterAndCannotOverflow) {
     constexpr int rows = 128, outputs = 256, inputs = 512;
     const std::vector<uint16_t> weights(outputs * inputs, to_f16(65504));

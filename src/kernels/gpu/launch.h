@@ -46,6 +46,7 @@ struct Launch {
     std::vector<int> read_early;
     /// Its workgroups are small and long. If they started early, they would crowd onto the first units to come free.
     bool needs_idle_device = false;
+    bool precise = false;  ///< as in lang::Signature
     /// The least that it must move and compute.
     double bytes = 0;
     double flops = 0;

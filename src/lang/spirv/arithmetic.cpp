@@ -69,6 +69,12 @@ GLSLstd450 function_for(Op op, Kind kind) {
     }
 }
 
+bool is_contractible(const Instruction& instruction) {
+    const Op op = instruction.op;
+    return (instruction.kind == Kind::F32 || instruction.kind == Kind::Half2) &&
+           (op == Op::Add || op == Op::Subtract || op == Op::Multiply || op == Op::Divide || op == Op::Fma);
+}
+
 }  // namespace
 
 Id Arithmetic::half() {
@@ -183,8 +189,12 @@ Id Arithmetic::apply(const Instruction& instruction, Kind first, const Operands&
         case Op::FragmentMultiplyAddHalves: return multiply_fragments(operands, true);
         default: break;
     }
-    if (const auto single = instruction_for(op, first)) return builder_.value(*single, result, operands);
-    return builder_.call(function_for(op, first), result, operands);
+    const auto single = instruction_for(op, first);
+    const Id value =
+        single ? builder_.value(*single, result, operands) : builder_.call(function_for(op, first), result, operands);
+    if (outline_.signature.precise && is_contractible(instruction))
+        builder_.decorate(value, spv::DecorationNoContraction);
+    return value;
 }
 
 }  // namespace millrace::lang::spirv

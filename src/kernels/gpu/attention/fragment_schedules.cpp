@@ -73,11 +73,14 @@ bool is_vector_faster(const Attending& job) {
     return is_short && job.output.rows <= most_drafted_rows;
 }
 
-std::optional<FragmentAttentionSchedule> one_for_all_steps(const Target& target, const graph::Attention& op) {
+/// A position always goes to the same split, so those that a short context does not reach can be left out.
+std::optional<FragmentAttentionSchedule> one_for_all_steps(const Target& target, const Attending& job) {
     constexpr int lines = 64;
-    for (FragmentAttentionSchedule schedule : tilings_for(lines, INT32_MAX, op)) {
+    const bool starts_late = job.op.window > 0 || job.mask;
+    for (FragmentAttentionSchedule schedule : tilings_for(lines, INT32_MAX, job.op)) {
         schedule.splits = deterministic_splits;
-        if (target.capabilities.fragments && fits(schedule, target.capabilities, op)) return schedule;
+        if (!starts_late) schedule.splits = std::min(schedule.splits, divide_up(depth_of(job), schedule.kv_slots));
+        if (target.capabilities.fragments && fits(schedule, target.capabilities, job.op)) return schedule;
     }
     return std::nullopt;
 }
@@ -103,7 +106,7 @@ std::vector<FragmentAttentionSchedule> fragment_attention_schedules(const Target
 }
 
 std::optional<FragmentAttentionSchedule> schedule_fragment_attention(const Target& target, const Attending& job) {
-    if (target.policy.deterministic) return one_for_all_steps(target, job.op);
+    if (target.policy.deterministic) return one_for_all_steps(target, job);
     if (is_vector_faster(job)) return std::nullopt;
     const std::vector<FragmentAttentionSchedule> all = fragment_attention_schedules(target, job);
     return all.empty() ? std::nullopt : std::optional(all.front());

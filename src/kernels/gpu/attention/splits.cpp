@@ -14,8 +14,10 @@ void merge_splits(Target& target, const Attending& job, const Tensor& partials, 
     const View y = builder.write("output", job.output);
     const int heads = job.op.heads;
     const int size = job.op.value_head;
-    builder.fix(splits, heads);
-    const int lanes = std::clamp(power_above(splits / 4), 1, std::clamp(target.capabilities.subgroup, 1, 4));
+    // One lane adds in order, so that empty splits at the end change nothing.
+    const int most_lanes = target.policy.deterministic ? 1 : std::clamp(target.capabilities.subgroup, 1, 4);
+    const int lanes = std::clamp(power_above(splits / 4), 1, most_lanes);
+    builder.fix(splits, heads, lanes);
     constexpr int threads = 128;
     const int blocks = divide_up(size, threads / lanes);
     target.launches.push_back(
@@ -35,13 +37,14 @@ void merge_splits(Target& target, const Attending& job, const Tensor& partials, 
             Var<F32> sum("sum", 0.0F);
             Var<F32> total("total", 0.0F);
             for (const auto& [value, own_top, own_total] : own) {
-                const F32 fade = exp(own_top - top);
+                const F32 fade = select(own_top == top, 1.0F, exp(own_top - top));
                 sum += value * fade;
                 total += own_total * fade;
             }
             const std::vector<F32> all = k.reduce({sum, total}, lanes, Kernel::add);
             k.when(k.thread() % lanes == 0 && column < size, [&] {
-                y[item / heads].store(item % heads * size + column, select(all[1] == 0.0F, 0.0F, all[0] / all[1]));
+                const F32 mean = all[0] * (1.0F / all[1]);  // as a context that is not split has it
+                y[item / heads].store(item % heads * size + column, select(all[1] == 0.0F, 0.0F, mean));
             });
         }));
 }

@@ -200,9 +200,9 @@ Tensor quantize_activations(Target& target, const MatmulInput& x, const Activati
     const Tensor rows = padded.slice_rows(0, x.input.rows);
     const ActivationQuantizer quantizer(builder, x, activations);
     const View y = builder.write("activations", rows);
-    const int wanted = power_above(activations.groups * (target.policy.deterministic             ? 2
-                                                         : x.input.rows > target.compute_units() ? 1
-                                                                                                 : 8));
+    // Only a norm's sum of squares shows how many threads took a row.
+    const int usual = x.input.rows > target.compute_units() ? 1 : 8;
+    const int wanted = power_above(activations.groups * (target.policy.deterministic && x.epsilon ? 4 : usual));
     target.launches.push_back(builder.finish(rows.rows, target.threads(std::clamp(wanted, 64, 1024)), [=](Kernel& k) {
         const U32 row = k.group_id();
         ActivationQuantizer::Early early = quantizer.variables(k);

@@ -138,7 +138,7 @@ FragmentSchedule with_best_split(const FragmentSchedule& schedule, const Target&
 /// rows, but not so many that a prompt's partial sums cost more than its products.
 FragmentSchedule with_same_sums(const FragmentSchedule& staged, const Target& target, const Work& work,
                                 const Piece& piece) {
-    constexpr int most_parts = 8;
+    const int most_parts = std::clamp(piece.weight().columns / 512, 8, most_workgroups_k);
     const auto fewest_rows = unstaged_tiling(target, work, piece, 8, most_parts);
     if (work.kind != Work::Kind::Dense || !fewest_rows) return staged;
     const auto own = unstaged_tiling(target, work, piece, staged.tokens, most_parts);
