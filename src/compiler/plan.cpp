@@ -29,31 +29,8 @@ std::vector<size_t> last_segments(const Plan& plan) {
     return last;
 }
 
-gpu::Launch describe_on_host(const Node& node) {
-    gpu::Launch launch{.name = std::string(name_of(node.op))};
-    const auto add = [&](const Tensor& tensor, gpu::Operand::Access access) {
-        if (!tensor) return;
-        launch.operands.push_back({tensor, access});
-        double rows = tensor.rows;
-        if (is_packed(tensor)) {
-            const double results = node.outputs[0].rows;
-            const double matrix_rows = rows / tensor.resident()->matrices;
-            const bool lookup = node.as<graph::GetRows>() != nullptr;
-            rows = std::min(rows, lookup ? results : results * matrix_rows);
-            launch.flops = lookup ? 0 : 2 * results * matrix_rows * tensor.columns;
-        }
-        // Of a state, only the slots of the runs are touched.
-        if (node.outputs.size() > 1 && tensor == node.outputs[1]) rows = node.inputs.back().rows;
-        // How much of a cache is touched is known only when the step runs.
-        if (tensor.type == Type::F16 && !is_packed(tensor)) rows = 0;
-        launch.bytes += rows * static_cast<double>(bytes_of(tensor.type, tensor.columns));
-    };
-    for (const Tensor& input : node.inputs) add(input, gpu::Operand::Access::Read);
-    for (const Tensor& output : node.outputs) add(output, gpu::Operand::Access::Write);
-    return launch;
-}
+}  // namespace
 
-/// Moves each step up to just after the last that it depends on, so that independent ones share a barrier.
 void gather_stages(std::vector<Task>& steps, size_t values) {
     std::vector<int> written(values);
     std::vector<int> touched(values);
@@ -72,8 +49,6 @@ void gather_stages(std::vector<Task>& steps, size_t values) {
     steps.clear();
     for (auto& [stage, step] : staged) steps.push_back(std::move(step));
 }
-
-}  // namespace
 
 void place_barriers(std::vector<Task>& steps) {
     struct Touch {
@@ -107,9 +82,7 @@ Plan make_plan(const graph::Graph& graph, const Options& options) {
     for (size_t index = 0; index < plan.segments.size(); ++index) {
         Segment& segment = plan.segments[index];
         if (is_host(*segment.device)) {
-            for (int node = 0; node < std::ssize(segment.nodes); ++node) {
-                segment.steps.push_back({describe_on_host(segment.nodes[node]), {node}});
-            }
+            lower_on_host(segment, plan.graph->values().size(), options);
             continue;
         }
         std::vector<bool> needed_later(plan.graph->values().size());

@@ -9,7 +9,7 @@
 /// A graph with everything decided but its addresses. Making one touches no device.
 namespace millrace::compiler {
 
-/// A dispatch. On the CPU it is one node, whose operands and cost `launch` describes.
+/// A dispatch. On the CPU it is one node or several matmuls, whose operands and cost `launch` describes.
 struct Task {
     gpu::Launch launch;
     std::vector<int> nodes;  ///< of its segment, that are complete once it is
@@ -100,6 +100,9 @@ std::vector<Segment> partition(graph::Graph& graph, const Options& options);
 /// In decoding, gives each segment of the CPU's a forecast, and the GPU the nodes that make it.
 void add_forecasts(Plan& plan);
 
+/// Fills the steps of a segment of the CPU's. The graph has so many `values`.
+void lower_on_host(Segment& segment, size_t values, const Options& options);
+
 /// Whether a GPU kernel can read this weight in the CPU's layout.
 bool can_stream(const graph::Resident& weight);
 
@@ -111,6 +114,9 @@ void fetch_borrowed(Plan& plan, Segment& segment);
 
 /// Starts each upload as early as a bounded staging space allows.
 void schedule_uploads(Plan& plan, const Device& gpu);
+
+/// Moves each step up to just after the last that it depends on, so that independent ones share a barrier.
+void gather_stages(std::vector<Task>& steps, size_t values);
 
 /// Keeps a barrier only where a step conflicts with one since the last barrier.
 void place_barriers(std::vector<Task>& steps);

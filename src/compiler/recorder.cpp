@@ -34,7 +34,7 @@ uint32_t groups_at_once(const gpu::Launch& launch, double share, const Capabilit
     return round_up(std::max(1U, static_cast<uint32_t>(launch.groups / share)), wave);
 }
 
-Command bind_on_host(const Plan& plan, const Arena& arena, const graph::Node& node) {
+Command bind_on_host(const Plan& plan, const Arena& arena, const Segment& segment, const Task& step) {
     Command command;
     const auto addresses = [&](const std::vector<graph::Tensor>& tensors) {
         std::vector<std::byte*> result(tensors.size());
@@ -45,9 +45,14 @@ Command bind_on_host(const Plan& plan, const Arena& arena, const graph::Node& no
         }
         return result;
     };
-    const std::vector<std::byte*> inputs = addresses(node.inputs);
-    const std::vector<std::byte*> outputs = addresses(node.outputs);
-    command.host = cpu::bind(node, inputs, outputs, cpu::pool_of(*node.device));
+    std::vector<cpu::PlacedNode> nodes;
+    for (const int index : step.nodes) {
+        const graph::Node& node = segment.nodes[index];
+        nodes.push_back({&node, addresses(node.inputs), addresses(node.outputs)});
+    }
+    cpu::HostFunction function = cpu::bind(nodes, cpu::pool_of(*segment.device));
+    command.host = std::move(function.run);
+    command.host_state = std::move(function.state);
     return command;
 }
 
@@ -62,7 +67,7 @@ std::vector<Bound> bind_segment(const Plan& plan, const Arena& arena, const Segm
     std::vector<Bound> bound;
     for (const Task& step : segment.steps) {
         if (is_host(*segment.device)) {
-            bound.push_back({{&step, 1}, {bind_on_host(plan, arena, segment.nodes[step.nodes.front()])}, 0});
+            bound.push_back({{&step, 1}, {bind_on_host(plan, arena, segment, step)}, 0});
             continue;
         }
         std::vector<Range> operands;

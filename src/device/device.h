@@ -78,6 +78,8 @@ struct Command {
     uint32_t groups_x = 1;
     uint32_t groups_y = 1;
     std::function<void()> host;
+    /// What the host function keeps about its operands. Weights push that out of every cache between two runs.
+    std::vector<std::span<const std::byte>> host_state;
 };
 
 /// Commands with nothing left to decide. It keeps their buffers and pipelines alive, starts with a barrier, and may

@@ -38,7 +38,7 @@ protected:
             std::vector<std::byte*> inputs(node.inputs.size()), outputs(node.outputs.size());
             std::ranges::transform(node.inputs, inputs.begin(), address);
             std::ranges::transform(node.outputs, outputs.begin(), address);
-            cpu::bind(node, inputs, outputs, pool, instruction_set)();
+            cpu::bind(std::array{cpu::PlacedNode{&node, inputs, outputs}}, pool, instruction_set).run();
         }
         std::vector<std::byte> all;
         for (const graph::Graph::Value& value : values) {

@@ -30,22 +30,38 @@ private:
 
 class HostRecording final : public Recording {
 public:
-    HostRecording(std::vector<Command> commands, bool timed) : commands_(std::move(commands)), timed_(timed) {}
+    HostRecording(std::vector<Command> commands, bool timed) : commands_(std::move(commands)), timed_(timed) {
+        constexpr size_t line = 64;
+        for (const Command& command : commands_) {
+            for (const std::span<const std::byte> bytes : command.host_state) {
+                for (size_t at = 0; at < bytes.size(); at += line) lines_.push_back(&bytes[at]);
+                if (!bytes.empty()) lines_.push_back(&bytes.back());
+            }
+            ends_.push_back(lines_.size());
+        }
+    }
 
     std::vector<double> seconds() override { return seconds_; }
 
     void run() {
         using Clock = std::chrono::steady_clock;
         seconds_.clear();
-        for (const Command& command : commands_) {
+        constexpr size_t ahead = 4;
+        size_t fetched = 0;
+        for (size_t index = 0; index < commands_.size(); ++index) {
+            const size_t coming = std::min(index + ahead, commands_.size() - 1);
+            __builtin_prefetch(&commands_[coming].host);
+            for (; fetched < ends_[coming]; ++fetched) __builtin_prefetch(lines_[fetched]);
             const Clock::time_point start = timed_ ? Clock::now() : Clock::time_point();
-            command.host();
+            commands_[index].host();
             if (timed_) seconds_.push_back(std::chrono::duration<double>(Clock::now() - start).count());
         }
     }
 
 private:
     std::vector<Command> commands_;
+    std::vector<const std::byte*> lines_;  ///< of the commands' states
+    std::vector<size_t> ends_;             ///< of each command's among them
     bool timed_;
     std::vector<double> seconds_;
 };

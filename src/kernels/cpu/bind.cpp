@@ -64,26 +64,59 @@ Call with_copies(Call call, const std::vector<size_t>& inputs) {
     return call;
 }
 
+void run_op(const graph::Operator& op, std::span<const Call> calls) {
+    std::visit(
+        [&](const auto& fields) {
+            if constexpr (requires { run(fields, calls[0]); }) {
+                run(fields, calls[0]);
+            } else {
+                run(fields, calls);
+            }
+        },
+        op);
+}
+
+struct Bound {
+    graph::Operator op;
+    std::vector<Call> calls;
+    std::vector<size_t> endangered;  ///< only a call that shares no loop has any
+
+    void run_calls() const {
+        endangered.empty() ? run_op(op, calls) : run_op(op, std::array{with_copies(calls[0], endangered)});
+    }
+};
+
 }  // namespace
 
-std::function<void()> bind(const graph::Node& node, std::span<std::byte* const> inputs,
-                           std::span<std::byte* const> outputs, ThreadPool& pool, std::string_view instruction_set) {
-    Call call{views_of(node.inputs, inputs), views_of(node.outputs, outputs), &pool, &simd_for(instruction_set)};
-    if (const graph::Resident* weight = node.inputs[0].resident(); weight && weight->packed) {
-        call.layout.emplace(weight->type, weight->columns);
-        call.matrices = weight->matrices;
-    }
-    std::vector<size_t> endangered = endangered_inputs(node, call);
-    return [op = node.op, call = std::move(call), endangered = std::move(endangered)] {
-        const auto run_on = [&](const Call& operands) {
-            std::visit([&](const auto& fields) { run(fields, operands); }, op);
-        };
-        if (endangered.empty()) {
-            run_on(call);
-        } else {
-            run_on(with_copies(call, endangered));
-        }
+bool can_share_loop(const graph::Node& a, const graph::Node& b) {
+    const auto overwrites_input = [](const graph::Node& node) {
+        return std::ranges::contains(node.inputs, node.outputs[0].value, &graph::Tensor::value);
     };
+    if (a.op.index() != b.op.index() || overwrites_input(a) || overwrites_input(b)) return false;
+    if (a.as<graph::ExpertMatmul>() == nullptr) return a.as<graph::Matmul>() != nullptr;
+    // Experts are read side by side, in stripes.
+    return a.inputs[0].type == b.inputs[0].type && a.inputs[1] == b.inputs[1] && a.inputs[2] == b.inputs[2] &&
+           a.outputs[0].columns == b.outputs[0].columns;
+}
+
+HostFunction bind(std::span<const PlacedNode> nodes, ThreadPool& pool, std::string_view instruction_set) {
+    const auto bound = std::make_shared<Bound>(nodes[0].node->op);
+    std::vector<Call>& calls = bound->calls;
+    for (const auto& [node, inputs, outputs] : nodes) {
+        Call& call = calls.emplace_back(views_of(node->inputs, inputs), views_of(node->outputs, outputs), &pool,
+                                        &simd_for(instruction_set));
+        if (const graph::Resident* weight = node->inputs[0].resident(); weight && weight->packed) {
+            call.layout.emplace(weight->type, weight->columns);
+            call.matrices = weight->matrices;
+        }
+    }
+    bound->endangered = endangered_inputs(*nodes[0].node, calls[0]);
+    HostFunction function{[bound] { bound->run_calls(); },
+                          {std::as_bytes(std::span(bound.get(), 1)), std::as_bytes(std::span(calls))}};
+    for (const Call& call : calls)
+        function.state.insert(function.state.end(),
+                              {std::as_bytes(std::span(call.in)), std::as_bytes(std::span(call.out))});
+    return function;
 }
 
 }  // namespace millrace::cpu

@@ -61,18 +61,20 @@ void run(const graph::Copy& op, const Call& call);
 void run(const graph::Unary& op, const Call& call);
 void run(const graph::Binary& op, const Call& call);
 void run(const graph::Norm& op, const Call& call);
-void run(const graph::Matmul& op, const Call& call);
 void run(const graph::Rope& op, const Call& call);
 void run(const graph::Hadamard& op, const Call& call);
 void run(const graph::CacheWrite& op, const Call& call);
 void run(const graph::Attention& op, const Call& call);
 void run(const graph::Route& op, const Call& call);
-void run(const graph::ExpertMatmul& op, const Call& call);
 void run(const graph::Combine& op, const Call& call);
 void run(const graph::Convolve& op, const Call& call);
 void run(const graph::Scan& op, const Call& call);
 void run(const graph::DeltaRule& op, const Call& call);
 void run(const graph::Adjust& op, const Call& call);
 void run(const graph::Sample& op, const Call& call);
+
+// These share one parallel loop among the calls; see can_share_loop.
+void run(const graph::Matmul& op, std::span<const Call> calls);
+void run(const graph::ExpertMatmul& op, std::span<const Call> calls);
 
 }  // namespace millrace::cpu

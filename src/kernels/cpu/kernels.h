@@ -16,14 +16,27 @@ namespace millrace::cpu {
 /// "baseline".
 std::vector<std::string_view> instruction_sets();
 
-/// Makes the host function that runs `node`. Each address is that of the first element of the operand in the same
-/// place (its offset already added), a multiple of 4. For a packed weight it is that of its one piece, and for an
-/// absent operand it is ignored. Operands may overlap in any way: the function makes the copies that it needs.
-/// It holds no pointer to the node or its graph; the memory and `pool` must outlive it.
-/// An empty `instruction_set` stands for the fastest.
-std::function<void()> bind(const graph::Node& node, std::span<std::byte* const> inputs,
-                           std::span<std::byte* const> outputs, ThreadPool& pool,
-                           std::string_view instruction_set = {});
+/// Each address is that of the first element of the node's operand in the same place (its offset already added), a
+/// multiple of 4. For a packed weight it is that of its one piece, and for an absent operand it is ignored.
+struct PlacedNode {
+    const graph::Node* node;
+    std::vector<std::byte*> inputs;
+    std::vector<std::byte*> outputs;
+};
+
+/// Whether two nodes, of which neither touches what the other writes, can be bound together.
+bool can_share_loop(const graph::Node& a, const graph::Node& b);
+
+/// As in Command.
+struct HostFunction {
+    std::function<void()> run;
+    std::vector<std::span<const std::byte>> state;
+};
+
+/// Makes the host function that runs one node, or several that can share a loop. A node's operands may overlap in any
+/// way: the function makes the copies that it needs. It holds no pointer to a node or its graph; the memory and `pool`
+/// must outlive it. An empty `instruction_set` stands for the fastest.
+HostFunction bind(std::span<const PlacedNode> nodes, ThreadPool& pool, std::string_view instruction_set = {});
 
 /// Has the pool's threads bring these experts' matrices into their caches, in order, until it has other work. It
 /// returns at once.

@@ -17,29 +17,46 @@ constexpr int task_rows = 128;
 /// Fewer weights than this are not worth a task.
 constexpr int task_weights = 32768;
 
-/// The rows of x, as the weights' kernel takes them.
-class Activations {
-public:
-    explicit Activations(const Call& call) {
-        const View& x = call.in[1];
-        data_ = x.data;
-        stride_ = x.stride * sizeof(float);
-        if (!call.layout->quantized) return;
-        thread_local Scratch scratch;
-        const size_t count = x.columns / slice_columns;
-        auto* slices = scratch.get<Slice>(x.rows * count);
-        call.for_rows(x.rows, x.columns,
-                      [&](int row) { call.simd->quantize(*call.layout, x.row(row), slices + row * count); });
-        data_ = reinterpret_cast<const std::byte*>(slices);
-        stride_ = count * sizeof(Slice);
-    }
+/// The rows of an x, as the weights' kernel takes them.
+struct Activations {
+    const std::byte* data;
+    size_t stride;
 
-    const void* row(int index) const { return data_ + index * stride_; }
-
-private:
-    const std::byte* data_;
-    size_t stride_;
+    const void* row(int index) const { return data + index * stride; }
 };
+
+/// For each call. Those that have the same x and type of weights share them.
+std::vector<Activations> activations_of(std::span<const Call> calls) {
+    const auto first_like = [&](const Call& call) {
+        return std::ranges::find_if(calls, [&](const Call& other) {
+            return other.in[1] == call.in[1] && other.layout->type == call.layout->type;
+        });
+    };
+    size_t total = 0;
+    for (const Call& call : calls) {
+        if (call.layout->quantized && &*first_like(call) == &call)
+            total += size_t{1} * call.in[1].rows * (call.in[1].columns / slice_columns);
+    }
+    thread_local Scratch scratch;
+    Slice* slices = total > 0 ? scratch.get<Slice>(total) : nullptr;
+    std::vector<Activations> all;
+    all.reserve(calls.size());
+    for (const Call& call : calls) {
+        const View& x = call.in[1];
+        if (const auto first = first_like(call); &*first != &call) {
+            all.push_back(all[first - calls.begin()]);
+        } else if (call.layout->quantized) {
+            const size_t count = x.columns / slice_columns;
+            call.for_rows(x.rows, x.columns,
+                          [&](int row) { call.simd->quantize(*call.layout, x.row(row), slices + row * count); });
+            all.push_back({reinterpret_cast<const std::byte*>(slices), count * sizeof(Slice)});
+            slices += x.rows * count;
+        } else {
+            all.push_back({x.data, x.stride * sizeof(float)});
+        }
+    }
+    return all;
+}
 
 struct Task {
     MatmulJob product;
@@ -91,25 +108,15 @@ Task whole_task(const Call& call, int matrix, std::span<const Line> lines, const
     return {{&*call.layout, call.in[0].data + matrix * call.layout->bytes(rows), 0, rows, lines}, bias};
 }
 
+int64_t products_of(const MatmulJob& job) { return std::ssize(job.lines) * job.rows * job.layout->columns; }
+
 /// Tasks shrink toward the end, so that the threads finish together. No result depends on where they are cut.
 class Schedule {
 public:
-    Schedule(const Call& call, size_t lines)
-        : call_(call), rows_(call.out[0].columns), work_(static_cast<int64_t>(lines) * rows_), work_left_(work_) {}
-
-    void add(const Task& whole) {
-        std::span<const Line> lines = whole.product.lines;
-        while (!lines.empty()) {
-            const size_t count = divide_up(lines.size(), divide_up(lines.size(), task_lines));
-            for (int row = 0; row < rows_;) {
-                const int rows = std::min(next_rows(count), rows_ - row);
-                tasks_.push_back(
-                    {{whole.product.layout, whole.product.matrix, row, rows, lines.first(count)}, whole.bias});
-                work_left_ -= rows * count;
-                row += rows;
-            }
-            lines = lines.subspan(count);
-        }
+    Schedule(const Call& call, std::span<const Task> matrices) : call_(call) {
+        for (const Task& whole : matrices) work_ += products_of(whole.product);
+        work_left_ = work_;
+        for (const Task& whole : matrices) cut(whole);
     }
 
     void run() const {
@@ -117,40 +124,47 @@ public:
     }
 
 private:
-    int next_rows(int64_t lines) const {
-        const int64_t share = work_left_ / (2 * call_.pool->size() * lines);
-        const int64_t rows = std::max(share, divide_up<int64_t>(task_weights, call_.layout->columns * lines));
+    void cut(const Task& whole) {
+        const MatmulJob& job = whole.product;
+        for (std::span<const Line> lines = job.lines; !lines.empty();) {
+            const size_t count = divide_up(lines.size(), divide_up(lines.size(), task_lines));
+            for (int row = 0; row < job.rows;) {
+                const int rows = std::min(next_rows(job, count), job.rows - row);
+                tasks_.push_back({{job.layout, job.matrix, row, rows, lines.first(count)}, whole.bias});
+                work_left_ -= products_of(tasks_.back().product);
+                row += rows;
+            }
+            lines = lines.subspan(count);
+        }
+    }
+
+    int next_rows(const MatmulJob& job, int64_t lines) const {
+        const int64_t of_a_row = job.layout->columns * lines;
+        const int64_t share = work_left_ / (2 * call_.pool->size() * of_a_row);
+        const int64_t rows = std::max(share, divide_up<int64_t>(task_weights, of_a_row));
         if (lines > few_lines) return round_up(std::min<int64_t>(rows, task_rows), 2 * tile_rows);
         // Enough tiles for all streams, unless that would leave a thread with none.
-        const int least = std::clamp<int64_t>(work_ / (call_.pool->size() * tile_rows * lines), 1, weight_streams());
-        return round_up(std::min<int64_t>(rows, rows_), least * tile_rows);
+        const int least = std::clamp<int64_t>(work_ / (call_.pool->size() * tile_rows * of_a_row), 1, weight_streams());
+        return round_up(std::min<int64_t>(rows, job.rows), least * tile_rows);
     }
 
     const Call& call_;
-    int rows_;
-    int64_t work_;
-    int64_t work_left_;
+    int64_t work_ = 0;
+    int64_t work_left_ = 0;
     std::vector<Task> tasks_;
 };
 
-}  // namespace
-
-void run(const graph::Matmul&, const Call& call) {
-    const Activations x(call);
-    const View& y = call.out[0];
-    std::vector<Line> lines(y.rows);
-    for (int row = 0; row < y.rows; ++row) lines[row] = {x.row(row), y.row(row)};
-    Schedule schedule(call, lines.size());
-    schedule.add(whole_task(call, 0, lines, nullptr));
-    schedule.run();
+/// Room for a line for each row of each call's output.
+std::vector<Line> room_for_lines(std::span<const Call> calls) {
+    size_t count = 0;
+    for (const Call& call : calls) count += call.out[0].rows;
+    return std::vector<Line>(count);
 }
 
-void run(const graph::ExpertMatmul&, const Call& call) {
-    const Activations x(call);
+/// Sorts the rows by expert into `lines`, so that each expert's weights are read once.
+void add_experts(const Call& call, const Activations& x, std::span<Line> lines, std::vector<Task>& experts) {
     const View &ids = call.in[2], &bias = call.in[3], &y = call.out[0];
     const auto expert_of = [&](int row) { return ids.row<int32_t>(row / ids.columns)[row % ids.columns]; };
-
-    // The rows are sorted by expert, so that each expert's weights are read once.
     std::vector<int> ends(call.matrices + 1);
     for (int row = 0; row < y.rows; ++row) {
         const int expert = expert_of(row);
@@ -158,20 +172,38 @@ void run(const graph::ExpertMatmul&, const Call& call) {
         ++ends[expert + 1];
     }
     std::partial_sum(ends.begin(), ends.end(), ends.begin());
-    std::vector<Line> lines(y.rows);
     for (int row = 0; row < y.rows; ++row) {
         lines[ends[expert_of(row)]++] = {x.row(call.in[1].rows == y.rows ? row : row / ids.columns), y.row(row)};
     }
-
-    std::vector<Task> experts;
     for (int expert = 0, first = 0; expert < call.matrices; first = ends[expert++]) {
-        const auto own = std::span(lines).subspan(first, ends[expert] - first);
+        const auto own = lines.subspan(first, ends[expert] - first);
         if (!own.empty()) experts.push_back(whole_task(call, expert, own, bias ? bias.row(expert) : nullptr));
     }
-    if (ids.rows <= few_lines) return run_in_stripes(call, experts);
-    Schedule schedule(call, lines.size());
-    for (const Task& expert : experts) schedule.add(expert);
-    schedule.run();
+}
+
+}  // namespace
+
+void run(const graph::Matmul&, std::span<const Call> calls) {
+    const std::vector<Activations> x = activations_of(calls);
+    std::vector<Line> lines = room_for_lines(calls);
+    std::vector<Task> matrices;
+    matrices.reserve(calls.size());
+    for (size_t index = 0, first = 0; index < calls.size(); first += calls[index++].out[0].rows) {
+        const View& y = calls[index].out[0];
+        for (int row = 0; row < y.rows; ++row) lines[first + row] = {x[index].row(row), y.row(row)};
+        matrices.push_back(whole_task(calls[index], 0, std::span(lines).subspan(first, y.rows), nullptr));
+    }
+    Schedule(calls[0], matrices).run();
+}
+
+void run(const graph::ExpertMatmul&, std::span<const Call> calls) {
+    const std::vector<Activations> x = activations_of(calls);
+    std::vector<Line> lines = room_for_lines(calls);
+    std::vector<Task> experts;
+    for (size_t index = 0, first = 0; index < calls.size(); first += calls[index++].out[0].rows)
+        add_experts(calls[index], x[index], std::span(lines).subspan(first), experts);
+    if (calls[0].in[2].rows <= few_lines) return run_in_stripes(calls[0], experts);
+    Schedule(calls[0], experts).run();
 }
 
 }  // namespace millrace::cpu
