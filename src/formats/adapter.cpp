@@ -30,19 +30,24 @@ Adapter read_gguf_adapter(const std::string& path, const Gguf& base) {
 void require_fit(const std::string& name, const LowRank& change, const Gguf& base) {
     require(change.down.read && change.up.read, "it has only one of the two matrices for ", printable(name));
     require(name != "token_embd.weight", "it changes token_embd.weight, which is not supported");
+    const GgufTensor& matrix = adapted_matrix(base, name);
+    require(matrix.rows() == matrix.extents[1], "it changes the experts of ", name, ", which is not supported");
+    const Extents down{matrix.extents[0], change.rank(), 1, 1};
+    const Extents up{change.rank(), matrix.extents[1], 1, 1};
+    require(change.down.extents == down && change.up.extents == up, "it is for another model: its matrices for ", name,
+            " are ", describe(change.down.extents), " and ", describe(change.up.extents), ", and that is ",
+            describe(matrix.extents));
+}
+
+}  // namespace
+
+const GgufTensor& adapted_matrix(const Gguf& base, const std::string& name) {
     // A model with no head of its own uses its embeddings.
     const bool is_tied = name == "output.weight" && base.find(name) == nullptr;
     const GgufTensor* matrix = base.find(is_tied ? "token_embd.weight" : name);
     require(matrix != nullptr, "it changes ", printable(name), ", which the model does not have");
-    require(matrix->rows() == matrix->extents[1], "it changes the experts of ", name, ", which is not supported");
-    const Extents down{matrix->extents[0], change.rank(), 1, 1};
-    const Extents up{change.rank(), matrix->extents[1], 1, 1};
-    require(change.down.extents == down && change.up.extents == up, "it is for another model: its matrices for ", name,
-            " are ", describe(change.down.extents), " and ", describe(change.up.extents), ", and that is ",
-            describe(matrix->extents));
+    return *matrix;
 }
-
-}  // namespace
 
 Adapter read_adapter(const std::string& path, const Gguf& base) try {
     require(os::exists(path), "there is no such file or folder");

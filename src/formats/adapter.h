@@ -19,6 +19,9 @@ struct LowRank {
 /// A LoRA adapter, by the names of the base model's tensors.
 using Adapter = std::map<std::string, LowRank>;
 
+/// The tensor that an adapter's entry of this name changes.
+const GgufTensor& adapted_matrix(const Gguf& base, const std::string& name);
+
 /// Reads a GGUF adapter or a PEFT folder. One that does not fit `base`, or is more than plain LoRA, is refused.
 Adapter read_adapter(const std::string& path, const Gguf& base);
 

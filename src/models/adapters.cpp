@@ -8,6 +8,7 @@
 #include "base/numbers.h"
 #include "formats/adapter.h"
 #include "formats/convert/reshape.h"
+#include "quant/quantize.h"
 
 namespace millrace::models {
 namespace {
@@ -41,18 +42,19 @@ Adapters::Adapters(const Gguf& base, std::span<const std::string> paths) {
             const int64_t outputs = change.up.extents[1];
             Entry& entry = entries_[name];
             entry.path = paths[index];
-            entry.down.resize(rank() * inputs);
+            const Type type = is_quantized(formats::adapted_matrix(base, name).type) ? Type::Q8_0 : Type::F16;
+            entry.down.resize(bytes_of(type, rank() * inputs));
             entry.up.resize(outputs * rank());
             const std::vector<float> down = formats::values_of(change.down);
             const std::vector<float> up = formats::values_of(change.up);
-            for (int64_t i = 0; i < std::ssize(down); ++i)
-                entry.down[first * inputs + i] = checked_f16(down[i], entry.path, name);
+            for (const float value : down) checked_f16(value, entry.path, name);
+            quant::quantize(type, down.data(), std::ssize(down), &entry.down[bytes_of(type, first * inputs)]);
             for (int64_t i = 0; i < std::ssize(up); ++i) {
                 entry.up[i / change.rank() * rank() + first + i % change.rank()] =
                     checked_f16(up[i] * change.scale, entry.path, name);
             }
             entry.stacked = {
-                {name + ".lora_a", Type::F16, {inputs, rank(), 1, 1}, std::as_bytes(std::span(entry.down))},
+                {name + ".lora_a", type, {inputs, rank(), 1, 1}, entry.down},
                 {name + ".lora_b", Type::F16, {rank(), outputs, 1, 1}, std::as_bytes(std::span(entry.up))}};
         }
     }

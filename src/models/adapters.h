@@ -13,7 +13,8 @@ namespace millrace::models {
 /// the two, each row is multiplied by its own request's scales, so one batch may mix any choices of adapters.
 class Adapters {
 public:
-    /// F16. An adapter that does not change this matrix has zeros in its ranks.
+    /// An adapter that does not change this matrix has zeros in its ranks. Both are F16, but beside a quantised matrix
+    /// `down` is Q8_0, so that the two share their rounded activations and a kernel.
     struct Stacked {
         GgufTensor down;
         GgufTensor up;
@@ -34,7 +35,7 @@ public:
 private:
     struct Entry {
         Stacked stacked;
-        std::vector<uint16_t> down;
+        std::vector<std::byte> down;
         std::vector<uint16_t> up;
         std::string path;  ///< of one adapter that has it
         mutable bool used = false;

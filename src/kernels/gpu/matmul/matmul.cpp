@@ -67,8 +67,10 @@ using Schedule = std::variant<Gemv, GemmSchedule, FragmentSchedule>;
 std::string name_of(Gemv /*gemv*/) { return "gemv"; }
 
 Schedule schedule_of(const Target& target, Work work, const Piece& piece) {
-    // A router's floats take several times as long as its neighbours' weights, so it must fill the device alone.
-    if (piece.weight().type == Type::F32) work.weight_rows = piece.streams() * piece.rows();
+    // A router's floats take several times as long as its neighbours' weights, so it must fill the device alone. In a
+    // prompt, so must a thin matrix such as a LoRA's, whose few workgroups would end last.
+    const bool is_thin = work.kind == Work::Kind::Dense && piece.rows() < 128 && work.rows > 32;
+    if (piece.weight().type == Type::F32 || is_thin) work.weight_rows = piece.streams() * piece.rows();
     Schedule preferred;
     if (const auto fragments = schedule_fragments(target, work, piece)) {
         preferred = *fragments;
