@@ -190,9 +190,8 @@ def race_all(race: Race, cases: list[Case], folder: Path, saved: Path) -> Pairs:
                 saved.write_text(
                     "{\n" + ",\n".join(f'"{name}": {list(pair)}' for name, pair in results.items()) + "\n}\n"
                 )
-            coming.result()
             if twin not in kept:
-                model.unlink()
+                writer.submit(model.unlink)
     return results
 
 
