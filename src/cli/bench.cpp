@@ -45,13 +45,16 @@ std::vector<BenchTest> tests_of(const Settings& settings) {
 /// A draft stops short of a reply's limit, so a reply in steps of several rows is ended well before that.
 int reply_limit(int tokens, int step_rows) { return step_rows > 1 ? tokens + 2 * step_rows : tokens; }
 
+int64_t length_of(const BenchTest& test, int step_rows) {
+    return int64_t{test.depth} + std::max(test.prompt, 1) + reply_limit(std::max(test.generated, 1), step_rows);
+}
+
 /// Room for every test's sequences to run at once. At depth there is room for the repeat before too, which would
 /// otherwise outlast the depth itself in the prefix cache.
 int context_for(const std::vector<BenchTest>& tests, int step_rows) {
     int64_t context = 0;
     for (const BenchTest& test : tests) {
-        const int64_t length =
-            round_up(test.depth + test.prompt + reply_limit(test.generated, step_rows) + 1, graph::page_size);
+        const int64_t length = round_up(length_of(test, step_rows), graph::page_size);
         const int64_t before =
             test.depth > 0 ? length - test.depth / graph::page_size * graph::page_size + graph::page_size : 0;
         context = std::max(context, (length + before) * test.sequences);
@@ -191,6 +194,9 @@ int bench(Flags& flags) {
     }
     std::vector<BenchTest> tests = tests_of(settings);
     options.context = context_for(tests, settings.rows);
+    options.longest_extension = 0;
+    for (const BenchTest& test : tests)
+        options.longest_extension = std::max<int>(options.longest_extension, length_of(test, settings.rows));
     options.sequences = std::ranges::max(settings.sequences);
     options.kept_sequences =
         std::ranges::max(settings.depths) > 0 ? std::min(2 * options.sequences, engine::max_sequences) : 0;
@@ -199,7 +205,7 @@ int bench(Flags& flags) {
     const Gguf file = model.open();
     engine::Scheduler scheduler(file, options);
     for (const BenchTest& test : tests) {
-        const int64_t length = int64_t{test.depth} + std::max(test.prompt, 1) + std::max(test.generated, 1);
+        const int64_t length = length_of(test, settings.rows);
         require<UsageError>(length <= scheduler.info().context, test.name(), " needs a context of ", length,
                             " tokens, but the model's is ", scheduler.info().context);
     }

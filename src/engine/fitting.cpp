@@ -296,7 +296,8 @@ private:
                           .deterministic = options_.deterministic};
         // Only one who asks for a long context for a single sequence goes past what the model was trained for.
         const bool may_extend = options_.sequences == 1 && model_.causal;
-        capacity.sequence_limit = may_extend ? context : std::min(context, model_.trained_context);
+        const int extension = may_extend ? options_.longest_extension : 0;
+        capacity.sequence_limit = std::min(context, std::max(model_.trained_context, extension));
         if (!model_.causal) capacity.sequence_limit = std::min(capacity.sequence_limit, max_batch);
 
         const size_t output_bytes = sizeof(float) * (embeds ? model_.width : model_.vocabulary);

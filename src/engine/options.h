@@ -61,6 +61,8 @@ struct Options {
     std::shared_ptr<DevicePool> pool;
 
     int context = 0;  ///< KV slots in the cache, which all sequences share; 0: the most that fit, up to 32,768
+    /// A lone sequence may pass what the model was trained for, as far as this and `context` go.
+    int longest_extension = max_context;
     Type key_type = Type::F16;  ///< of the KV cache: F16, Q8_0 or Q4_0
     Type value_type = Type::F16;
     /// A sequence's logits have the same bits whatever else is in its steps. On the CPU alone they always do.

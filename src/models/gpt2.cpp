@@ -9,7 +9,7 @@ namespace millrace::models {
 Tensor gpt2(const Network& network) {
     const Model& model = network.model;
     require(network.step.context() <= model.trained_context, "this model has embeddings for only ",
-            model.trained_context, " positions; lower -c");
+            model.trained_context, " positions, which is less than the context of ", network.step.context());
     const Tensor words = network.embed();
     const Tensor positions = network.matrix("position_embd.weight", model.width, model.trained_context);
     Tensor x = words + get_rows(positions, network.step.row_info().slice_columns(0, 1));

@@ -170,6 +170,13 @@ def test_bench_refuses_a_test_that_is_too_long_before_it_times_any(millrace: Mil
     assert "needs a context of" in millrace.error("bench", tmp_path / "twin.gguf", *work, status=2, timeout=30)
 
 
+def test_bench_takes_a_test_that_just_fits_a_table_of_positions(millrace: Millrace, tmp_path: Path) -> None:
+    make_twin.write(tmp_path / "twin.gguf", "gpt2", SMALL["gpt2"])
+    work = ("bench", tmp_path / "twin.gguf", "-p", 64, "-n", 8, "-r", 2, "--device", "cpu", "-d")
+    assert "tg8" in millrace(*work, SMALL["gpt2"].context - 65).stdout
+    assert "only 1024 positions" in millrace.error(*work, SMALL["gpt2"].context)
+
+
 def test_bench_gives_every_step_after_the_first_its_rows(millrace: Millrace, tmp_path: Path) -> None:
     make_twin.write(tmp_path / "twin.gguf", "llama", SMALL["llama"])
     trace = tmp_path / "trace.json"
