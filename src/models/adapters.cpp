@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "base/error.h"
-#include "base/half.h"
 #include "base/numbers.h"
 #include "formats/adapter.h"
 #include "formats/convert/reshape.h"
@@ -17,11 +16,17 @@ constexpr int64_t largest_rank = 8192;
 /// Kernels read rows of a whole number of vectors fastest.
 constexpr int64_t rank_grain = 8;
 
-uint16_t checked_f16(float value, std::string_view path, std::string_view name) {
-    const uint16_t half = to_f16(value);
-    require(std::isfinite(from_f16(half)), "the adapter ", path, " has the weight ", value, " for ", name,
-            "; it is damaged");
-    return half;
+std::vector<float> checked_values(const formats::LazyTensor& tensor, float scale, std::string_view path,
+                                  std::string_view name) {
+    const auto is_beyond_f16 = [](float value) { return !(std::abs(value) <= 65504); };
+    std::vector<float> values = formats::values_of(tensor);
+    for (float& value : values) value *= scale;
+    // Counting vectorises, and finding does not.
+    if (std::ranges::count_if(values, is_beyond_f16) > 0) {
+        fail("the adapter ", path, " has the weight ", *std::ranges::find_if(values, is_beyond_f16), " for ", name,
+             "; it is damaged");
+    }
+    return values;
 }
 
 }  // namespace
@@ -44,18 +49,17 @@ Adapters::Adapters(const Gguf& base, std::span<const std::string> paths) {
             entry.path = paths[index];
             const Type type = is_quantized(formats::adapted_matrix(base, name).type) ? Type::Q8_0 : Type::F16;
             entry.down.resize(bytes_of(type, rank() * inputs));
-            entry.up.resize(outputs * rank());
-            const std::vector<float> down = formats::values_of(change.down);
-            const std::vector<float> up = formats::values_of(change.up);
-            for (const float value : down) checked_f16(value, entry.path, name);
+            entry.up.resize(bytes_of(Type::F16, outputs * rank()));
+            const std::vector<float> down = checked_values(change.down, 1, entry.path, name);
+            const std::vector<float> up = checked_values(change.up, change.scale, entry.path, name);
             quant::quantize(type, down.data(), std::ssize(down), &entry.down[bytes_of(type, first * inputs)]);
-            for (int64_t i = 0; i < std::ssize(up); ++i) {
-                entry.up[i / change.rank() * rank() + first + i % change.rank()] =
-                    checked_f16(up[i] * change.scale, entry.path, name);
+            for (int64_t row = 0; row < outputs; ++row) {
+                quant::quantize(Type::F16, &up[row * change.rank()], change.rank(),
+                                &entry.up[bytes_of(Type::F16, row * rank() + first)]);
             }
             entry.stacked = {
                 {name + ".lora_a", type, {inputs, rank(), 1, 1}, entry.down},
-                {name + ".lora_b", Type::F16, {rank(), outputs, 1, 1}, std::as_bytes(std::span(entry.up))}};
+                {name + ".lora_b", Type::F16, {rank(), outputs, 1, 1}, entry.up}};
         }
     }
 }

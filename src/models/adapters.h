@@ -36,7 +36,7 @@ private:
     struct Entry {
         Stacked stacked;
         std::vector<std::byte> down;
-        std::vector<uint16_t> up;
+        std::vector<std::byte> up;
         std::string path;  ///< of one adapter that has it
         mutable bool used = false;
     };
