@@ -17,6 +17,9 @@ struct Grid {
     int high_bits;  ///< of an index, beyond its low 8
     /// Each weight has its own bit 3, which is its sign. Otherwise a point's weights share the top bit of its index.
     bool signs;
+
+    /// The low three bits of the code of a point's weight.
+    uint32_t digit(size_t point, int weight) const { return points[point] >> (weight % 4 * 8 + weight / 4 * 4) & 7; }
 };
 
 /// What a quantised type holds, apart from how a file packs it. For weight i, with b = i / info(type).block and

@@ -230,7 +230,7 @@ void expand_grid_group(const Scheme& scheme, const GridGroup& fields, float fact
         const uint32_t high = fields.high >> point * grid.high_bits & ((1U << grid.high_bits) - 1);
         const uint32_t index =
             ((fields.words[point / 4] >> point % 4 * 8 & 255) | high << 8) & (grid.points.size() - 1);
-        const uint32_t digit = grid.points[index] >> (i % 4 * 8 + i % grid.width / 4 * 4) & 7;
+        const uint32_t digit = grid.digit(index, i % grid.width);
         const uint32_t mark =
             grid.signs ? fields.words[8 / grid.width] >> (i % 4 * 8 + GridGroup::sign_bit(i / 4)) & 1 : high >> 3;
         const uint32_t scale = 2 * (fields.scales >> i / scheme.scale_span * 4 & 15) + 1;

@@ -62,12 +62,10 @@ private:
 
     static Tables make_tables(const PanelLayout& layout) {
         Tables tables{};
-        const std::span<const uint32_t> points = layout.scheme.grid->points;
-        for (size_t index = 0; index < points.size(); ++index) {
-            for (int i = 0; i < F.grid_width; ++i) {
-                const uint32_t digit = points[index] >> (i % 4 * 8 + i / 4 * 4) & 7;
-                tables.halves[i * digit_bits / 8][index] |= digit << (i * digit_bits % 8);
-            }
+        const quant::Grid& grid = *layout.scheme.grid;
+        for (size_t index = 0; index < grid.points.size(); ++index) {
+            for (int i = 0; i < F.grid_width; ++i)
+                tables.halves[i * digit_bits / 8][index] |= grid.digit(index, i) << (i * digit_bits % 8);
         }
         for (int code = 0; code < 64; ++code)
             tables.values[code] = layout.scheme.table[code & (8 | digit_mask)] + F.offset();
