@@ -204,15 +204,15 @@ int bench(Flags& flags) {
 
     const Gguf file = model.open();
     engine::Scheduler scheduler(file, options);
+    BenchSetting setting{.model = os::name_of(file.path()), .load_seconds = seconds_since_start()};
+    Timer timer(scheduler, settings.rows);
+    timer.rate({.generated = 1}, Prompts(1));
+    setting.first_token_seconds = seconds_since_start();
     for (const BenchTest& test : tests) {
         const int64_t length = length_of(test, settings.rows);
         require<UsageError>(length <= scheduler.info().context, test.name(), " needs a context of ", length,
                             " tokens, but the model's is ", scheduler.info().context);
     }
-    BenchSetting setting{.model = os::name_of(file.path()), .load_seconds = seconds_since_start()};
-    Timer timer(scheduler, settings.rows);
-    timer.rate({.generated = 1}, Prompts(1));
-    setting.first_token_seconds = seconds_since_start();
     scheduler.when_idle([&](engine::Runner& runner) {
         require<UsageError>(settings.rows <= runner.capacity().most_draft + 1, "--step-rows is ", settings.rows,
                             ", but this model verifies at most ", runner.capacity().most_draft + 1, " rows at once");
