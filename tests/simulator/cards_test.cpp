@@ -122,6 +122,25 @@ TEST(Fragments, DeterministicMatmulsGiveARowTheSameBitsAmongAnyNumberOfRows) {
     }
 }
 
+TEST(Fragments, DeterministicMatmulsGiveAThinMatrixBesideAWideOneTheSameBits) {
+    const Kind kind{"", 1024, 48 * kibibyte, 6, 32, std::nullopt, FragmentLayout{}};
+    const auto card = kind.open(kind.capabilities());
+    const auto first_row = [&](int rows) {
+        check::Fixture f(*card);
+        const graph::Tensor wide = f.weight(Type::Q8_0, 900, 1024);
+        const graph::Tensor thin = f.weight(Type::Q8_0, 16, 1024);
+        const graph::Tensor x = f.input(rows, 1024);
+        f.keep(graph::Matmul{}, {wide, x});
+        const graph::Tensor y = f.keep(graph::Matmul{}, {thin, x});
+        f.load();
+        compiler::Executor({.deterministic = true}).run(f.graph);
+        std::vector<std::byte> bytes = f.read(y);
+        bytes.resize(size_t{4} * y.columns);
+        return bytes;
+    };
+    EXPECT_TRUE(first_row(1) == first_row(50));
+}
+
 TEST(Fragments, DeterministicAttentionGivesTheSameBitsUnderAnyBoundOnTheDepth) {
     const Kind kind{"", 1024, 48 * kibibyte, 6, 32, std::nullopt, FragmentLayout{}};
     const auto card = kind.open(kind.capabilities());

@@ -68,8 +68,9 @@ std::string name_of(Gemv /*gemv*/) { return "gemv"; }
 
 Schedule schedule_of(const Target& target, Work work, const Piece& piece) {
     // A router's floats take several times as long as its neighbours' weights, so it must fill the device alone. In a
-    // prompt, so must a thin matrix such as a LoRA's, whose few workgroups would end last.
-    const bool is_thin = work.kind == Work::Kind::Dense && piece.rows() < 128 && work.rows > 32;
+    // prompt, so must a thin matrix such as a LoRA's, whose few workgroups would end last. That changes the parts of K.
+    const bool is_prompt = work.rows > 32 && !target.policy.deterministic;
+    const bool is_thin = work.kind == Work::Kind::Dense && piece.rows() < 128 && is_prompt;
     if (piece.weight().type == Type::F32 || is_thin) work.weight_rows = piece.streams() * piece.rows();
     Schedule preferred;
     if (const auto fragments = schedule_fragments(target, work, piece)) {
