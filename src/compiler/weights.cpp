@@ -41,7 +41,8 @@ size_t packed_bytes(const DeviceInfo& device, const WeightSource& source) {
 }
 
 SharedResident Weights::add_packed(const WeightSource& source) {
-    return pending_.emplace_back(declare_packed(*device_, source)).resident;
+    pending_.push_back({.resident = declare_packed(*device_, source), .pageable = source.pageable});
+    return pending_.back().resident;
 }
 
 SharedResident Weights::add_plain(std::string name, Type type, int rows, int columns,
@@ -72,7 +73,7 @@ void Weights::map_all(const std::function<void(const graph::Resident&)>& done) {
         if (usable_in_place(weight)) {
             weight.pieces.front().range.buffer = cpu::wrap(weight.original);
             pending.mapped = true;
-        } else if (!paged_source_.empty() && weight.packed && cpu::needs_repacking(weight.type)) {
+        } else if (!paged_source_.empty() && pending.pageable && cpu::needs_repacking(weight.type)) {
             repacked.push_back(&weight);
             pending.mapped = true;
         }
@@ -127,7 +128,7 @@ void Weights::load(const std::function<void(size_t, size_t)>& progress,
 
     ThreadPool pool(is_host(*device_) ? 1 : 0);
     Uploader uploader(*device_, pool);
-    for (const auto& [weight, plain, mapped] : pending_) {
+    for (const auto& [weight, plain, pageable, mapped] : pending_) {
         if (mapped) continue;
         if (progress) progress(done, total);
         done += plain.size() + weight->original.size();

@@ -16,6 +16,7 @@ struct WeightSource {
     int columns = 0;
     int matrices = 1;
     std::span<const std::byte> bytes;  ///< must outlive the resident
+    bool pageable = true;              ///< it depends on nothing but the file that Weights::page_from names
 };
 
 /// What the weight adds to `Weights::bytes` when packed for `device`, for choosing where it goes.
@@ -49,6 +50,7 @@ private:
     struct Pending {
         SharedResident resident;
         std::vector<std::byte> plain;
+        bool pageable = false;
         bool mapped = false;  ///< it lies in a file
     };
 

@@ -87,7 +87,8 @@ public:
                                                    .rows = static_cast<int>(tensor.rows()),
                                                    .columns = static_cast<int>(tensor.extents[0]),
                                                    .matrices = static_cast<int>(tensor.extents[2]),
-                                                   .bytes = tensor.data});
+                                                   .bytes = tensor.data,
+                                                   .pageable = !workspace_.model_->adapters.holds(tensor)});
         }
         const Survey::Role role = role_of(tensor.name, part_);
         if (role != Survey::Role::Table) pin(*resident);

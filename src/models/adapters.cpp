@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <ranges>
 
 #include "base/error.h"
 #include "base/numbers.h"
@@ -57,9 +58,8 @@ Adapters::Adapters(const Gguf& base, std::span<const std::string> paths) {
                 quant::quantize(Type::F16, &up[row * change.rank()], change.rank(),
                                 &entry.up[bytes_of(Type::F16, row * rank() + first)]);
             }
-            entry.stacked = {
-                {name + ".lora_a", type, {inputs, rank(), 1, 1}, entry.down},
-                {name + ".lora_b", Type::F16, {rank(), outputs, 1, 1}, entry.up}};
+            entry.stacked = {{name + ".lora_a", type, {inputs, rank(), 1, 1}, entry.down},
+                             {name + ".lora_b", Type::F16, {rank(), outputs, 1, 1}, entry.up}};
         }
     }
 }
@@ -74,6 +74,12 @@ const Adapters::Stacked* Adapters::find(std::string_view name) const {
     if (found == entries_.end()) return nullptr;
     found->second.used = true;
     return &found->second.stacked;
+}
+
+bool Adapters::holds(const GgufTensor& tensor) const {
+    return std::ranges::any_of(entries_ | std::views::values, [&](const Entry& entry) {
+        return &tensor == &entry.stacked.down || &tensor == &entry.stacked.up;
+    });
 }
 
 void Adapters::refuse_ignored() const {

@@ -29,6 +29,7 @@ public:
 
     /// Null if no adapter changes the tensor of this name.
     const Stacked* find(std::string_view name) const;
+    bool holds(const GgufTensor& tensor) const;
     /// Once a graph is built: fails if it passed over a matrix that one changes.
     void refuse_ignored() const;
 

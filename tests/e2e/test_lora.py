@@ -123,6 +123,22 @@ class TestTinyModels:
         ours = logits(millrace, tmp_path / "base.gguf", tmp_path, *flags, place=need_device(place))
         assert_adapted(ours, expected_logits(model), base, 0.05)
 
+    def test_a_paged_copy_of_the_base_holds_no_adapter(
+        self, millrace: Millrace, monkeypatch: pytest.MonkeyPatch, tmp_path: Path
+    ) -> None:
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+        adapt(tiny_checkpoints.save("qwen3", tmp_path / "base", num_hidden_layers=1), tmp_path / "lora", 0.3)
+        millrace("quantize", tmp_path / "base", tmp_path / "base.gguf", "Q8_0")
+
+        def copies() -> list[Path]:
+            return sorted((tmp_path / "cache").rglob("packed/*/*"))
+
+        logits(millrace, tmp_path / "base.gguf", tmp_path, "--mmap")
+        of_the_base = copies()
+        flags = (tmp_path / "base.gguf", tmp_path, "--lora", tmp_path / "lora")
+        assert (logits(millrace, *flags, "--mmap") == logits(millrace, *flags)).all()
+        assert of_the_base and copies() == of_the_base
+
     def test_one_batch_mixes_different_adapters(self, millrace: Millrace, tmp_path: Path) -> None:
         model, prompt = tiny_checkpoints.save("llama", tmp_path / "base"), IDS.tolist()
         expected = [expected_scores(model, prompt)]
