@@ -137,7 +137,8 @@ class TestTinyModels:
         of_the_base = copies()
         flags = (tmp_path / "base.gguf", tmp_path, "--lora", tmp_path / "lora")
         assert (logits(millrace, *flags, "--mmap") == logits(millrace, *flags)).all()
-        assert of_the_base and copies() == of_the_base
+        assert of_the_base
+        assert copies() == of_the_base
 
     def test_one_batch_mixes_different_adapters(self, millrace: Millrace, tmp_path: Path) -> None:
         model, prompt = tiny_checkpoints.save("llama", tmp_path / "base"), IDS.tolist()
