@@ -94,7 +94,7 @@ Streams in_one_stream(int64_t stride, int column, int pass, int passes) {
     constexpr ptrdiff_t size = sizeof(Element);
     const int64_t due = column + pass * std::min<int64_t>(float_columns, stride - column) / passes;
     constexpr ptrdiff_t least_ahead = 2048;  // bytes, which are many rows of a LoRA
-    return {std::max(4 * stride * size, least_ahead) + (4 * due - column) * size, lanes * size,
+    return {std::max<ptrdiff_t>(4 * stride * size, least_ahead) + (4 * due - column) * size, lanes * size,
             divide_up(4 * size, passes)};
 }
 
