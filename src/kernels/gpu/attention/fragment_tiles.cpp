@@ -16,6 +16,18 @@ Side staged_side(const FragmentAttentionSchedule& schedule, int head, const quan
     return side;
 }
 
+/// A latent cache's values are the last columns of its keys, so one load serves both.
+Side staged_keys(const FragmentAttentionSchedule& schedule, const graph::Attention& op) {
+    Side keys = staged_side(schedule, op.key_head, op.key_layout(), 1);
+    const Side values = staged_side(schedule, op.value_head, op.value_layout(), 4);
+    const int first = op.value_layout().skipped / keys.span;
+    if (first == 0 || !schedule.fetches_both() || first + values.spans() > keys.spans()) return keys;
+    keys.first_shared = first;
+    keys.shared = values.spans();
+    keys.loads = divide_up(schedule.kv_slots * keys.loaded_spans(), schedule.threads());
+    return keys;
+}
+
 /// So many lanes take adjacent spans of a KV slot.
 Side direct_side(const FragmentAttentionSchedule& schedule, int head, const quant::CacheLayout& layout, int across) {
     const int widest = KvCache::widest_span(layout);
@@ -62,7 +74,7 @@ public:
             }
         };
         const int last = setting_.schedule.kv_slots - 1;
-        const bool overshoots = side_.loads * setting_.k.threads() > (last + 1) * side_.spans();
+        const bool overshoots = side_.loads * setting_.k.threads() > (last + 1) * side_.loaded_spans();
         setting_.k.when(
             tile >= begin && tile + last < end,
             [&] { load([&](U32 slot) { return overshoots ? min(slot, last) : slot; }); },
@@ -141,37 +153,35 @@ public:
     void stage_keys() override {
         for (int turn = 0; turn < geometry_.keys.loads; ++turn) {
             const auto [slot, index] = key_item(turn);
-            const int reach = divide_up((turn + 1) * k_.threads(), geometry_.keys.spans());
-            when_below(k_, slot, setting_.schedule.kv_slots, reach, [&] {
-                const std::vector<UVec4> vec4s = keys_.halves(turn, index);
-                for (size_t i = 0; i < vec4s.size(); ++i)
-                    setting_.memory.store_vec4(slot * geometry_.key_line + index + i * geometry_.keys.spans(),
-                                               vec4s[i]);
-            });
+            const int reach = divide_up((turn + 1) * k_.threads(), geometry_.keys.loaded_spans());
+            when_below(k_, slot, setting_.schedule.kv_slots, reach,
+                       [&] { store_keys(geometry_.keys_before(slot) + index, keys_.halves(turn, index)); });
         }
+        if (geometry_.keys.shared == 0) return;
+        each_value_turn([&](int turn, U32 block, U32 index) {
+            const U32 first = geometry_.keys_before(block * 16 + t_ * 2) + index + geometry_.keys.first_shared;
+            for (int i = 0; i < 4; ++i)
+                store_keys(first + geometry_.keys_before(value_slots[i]), values_.halves(4 * turn + i, index));
+        });
     }
 
     /// Word j of a chunk's vec4 v becomes its vec4 8 (j % 2) + 4 (j / 2) + v, which leaves each lane four adjacent
     /// columns of the result.
     void stage_values() override {
-        for (int turn = 0; turn < geometry_.values.loads / 4; ++turn) {
-            const auto [block, index] = value_item(turn);
-            const int reach = divide_up((turn + 1) * k_.threads(), 4 * geometry_.values.spans());
-            when_below(k_, block, setting_.schedule.kv_slots / 16, reach, [&] {
-                const std::vector<UVec4> fragments = value_fragments(turn);
-                for (size_t pair = 0; pair < fragments.size(); ++pair) {
-                    const U32 vec4 = index + pair / 4 * geometry_.values.spans();
-                    const U32 at = (block * 4 + t_) * geometry_.value_line + vec4 / 4 * 16 + vec4 % 4;
-                    setting_.memory.store_vec4(at + (geometry_.first_value + pair % 2 * 8 + pair % 4 / 2 * 4),
-                                               fragments[pair]);
-                }
-            });
-        }
+        each_value_turn([&](int turn, U32 block, U32 index) {
+            const std::vector<UVec4> fragments = value_fragments(turn);
+            for (size_t pair = 0; pair < fragments.size(); ++pair) {
+                const U32 vec4 = index + pair / 4 * geometry_.values.spans();
+                const U32 at = (block * 4 + t_) * geometry_.value_line + vec4 / 4 * 16 + vec4 % 4;
+                setting_.memory.store_vec4(at + (geometry_.first_value + pair % 2 * 8 + pair % 4 / 2 * 4),
+                                           fragments[pair]);
+            }
+        });
     }
 
     UVec4 keys(int n, int chunk) const override {
-        const U32 at = g_ * geometry_.key_line + setting_.slice * (4 * geometry_.keys.chunks) + t_;
-        return setting_.memory.load_vec4(at + (8 * n * geometry_.key_line + 4 * chunk));
+        const U32 at = geometry_.keys_before(g_) + setting_.slice * (4 * geometry_.keys.chunks) + t_;
+        return setting_.memory.load_vec4(at + (geometry_.keys_before(8 * n) + 4 * chunk));
     }
 
     UVec4 values(int block, int n) const override {
@@ -187,7 +197,24 @@ private:
         return {(index + turn * count) / width, (index + turn * count) % width};
     }
 
-    Item key_item(int turn) const override { return split(k_.thread(), turn, k_.threads(), geometry_.keys.spans()); }
+    void store_keys(U32 at, const std::vector<UVec4>& vec4s) {
+        for (size_t i = 0; i < vec4s.size(); ++i) setting_.memory.store_vec4(at + i * geometry_.keys.spans(), vec4s[i]);
+    }
+
+    void each_value_turn(const std::function<void(int turn, U32 block, U32 index)>& body) {
+        for (int turn = 0; turn < geometry_.values.loads / 4; ++turn) {
+            const auto [block, index] = value_item(turn);
+            const int reach = divide_up((turn + 1) * k_.threads(), 4 * geometry_.values.spans());
+            when_below(k_, block, setting_.schedule.kv_slots / 16, reach, [&] { body(turn, block, index); });
+        }
+    }
+
+    Item key_item(int turn) const override {
+        const Side& keys = geometry_.keys;
+        const auto [slot, index] = split(k_.thread(), turn, k_.threads(), keys.loaded_spans());
+        if (keys.shared == 0 || keys.loaded_spans() == keys.first_shared) return {slot, index};
+        return {slot, select(index < keys.first_shared, index, index + keys.shared)};
+    }
 
     Item value_item(int turn) const override {
         return split(k_.thread() / 4, turn, k_.threads() / 4, geometry_.values.spans());
@@ -234,14 +261,13 @@ private:
 FragmentGeometry::FragmentGeometry(const FragmentAttentionSchedule& schedule, const graph::Attention& op)
     : direct(schedule.direct),
       threads(schedule.threads()),
-      keys(direct ? direct_side(schedule, op.key_head, op.key_layout(), 4)
-                  : staged_side(schedule, op.key_head, op.key_layout(), 1)),
+      keys(direct ? direct_side(schedule, op.key_head, op.key_layout(), 4) : staged_keys(schedule, op)),
       values(direct ? direct_side(schedule, op.value_head, op.value_layout(), 8)
                     : staged_side(schedule, op.value_head, op.value_layout(), 4)),
       key_line(keys.vec4s | 4),
       value_line(4 * values.vec4s + 2),
       score_fragments(schedule.fragments * schedule.kv_slots / 8),
-      first_value(direct ? 0 : schedule.kv_slots * key_line),
+      first_value(direct ? 0 : keys_before(schedule.kv_slots)),
       first_score(direct ? 0 : first_value + schedule.kv_slots / 4 * value_line),
       vec4s(first_score + (direct || schedule.slices > 1 ? threads * score_fragments : 0)) {}
 

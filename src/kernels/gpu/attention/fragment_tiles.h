@@ -19,14 +19,24 @@ struct FragmentGeometry {
         int chunks;  ///< of a slice
         int vec4s;   ///< of a head, with padding
         int loads;   ///< of each thread, for a tile
+        /// The spans of a latent cache's keys that are staged from the values' loads.
+        int first_shared = 0;
+        int shared = 0;
 
         int spans() const { return 8 * vec4s / span; }
+        int loaded_spans() const { return spans() - shared; }
     };
 
     /// The four columns of the queries that lane 4g + t multiplies in this half of a chunk.
     U32 query_vec4(U32 slice, U32 t, int half) const;
     /// Those of the output that it has in the even or the odd words of a chunk's four sums.
     U32 output_vec4(U32 slice, U32 t, int chunk, int odd) const;
+
+    /// Where a KV slot's keys start. Lanes that stage shared spans have every other slot, so each pair is padded too.
+    template <class Slot>
+    Slot keys_before(Slot slot) const {
+        return keys.shared > 0 ? slot * key_line + slot / 2 * 2 : slot * key_line;
+    }
 
     bool direct;
     int threads;
