@@ -68,7 +68,9 @@ std::vector<FragmentAttentionSchedule> tilings_for(int lines, int depth, const g
 /// The vector kernel also rotates the heads and may write the cache, which saves a stage or two in a short context.
 bool is_vector_faster(const Attending& job) {
     constexpr int most_drafted_rows = 8;
-    const bool is_short = int64_t{job.output.rows} * job.op.heads * job.op.key_head * depth_of(job) <= 1 << 24;
+    // Where only many sequences make it long, it also needs no stage to merge.
+    const int most_products = job.op.decoding != 0 && depth_of(job) <= 512 ? 1 << 25 : 1 << 24;
+    const bool is_short = int64_t{job.output.rows} * job.op.heads * job.op.key_head * depth_of(job) <= most_products;
     if (job.op.decoding != 0) return is_short || job.op.heads < 3 * job.op.kv_heads;
     return is_short && job.output.rows <= most_drafted_rows;
 }
