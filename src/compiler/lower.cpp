@@ -55,7 +55,7 @@ std::vector<Lowered> lower(graph::Graph& graph, std::span<const graph::Node> nod
         gpu::Target target{capabilities, graph, {}, policy};
         std::visit(Emitter{target, flow}, group.work);
         for (gpu::Launch& launch : target.launches) {
-            // Else a driver rounds one formula differently in a chain, or in the kernel of another tile.
+            // Else a driver may round one formula differently in a chain, or in the kernel of another tile.
             launch.precise = policy.deterministic;
             launches.push_back({.launch = std::move(launch)});
         }

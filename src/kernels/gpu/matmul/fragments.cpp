@@ -328,6 +328,8 @@ void fragment_matmul(Target& target, const FragmentSchedule& schedule, const Wor
     for (const Weight& weight : operands.weights)
         if (work.kind == Work::Kind::Dense) builder.read_early({weight.operand});
     const int64_t tiles = divide_up(piece.rows(), schedule.rows() / piece.streams());
+    // With so many tokens the tensor cores set the pace, so it matters that each unit gets an equal share.
+    if (schedule.tokens > 16 && (schedule.phases > 0 || tiles > target.compute_units())) builder.start_on_idle_device();
     target.launches.push_back(builder.finish(tiles * parts * tile_map.count(), schedule.threads(), [=](Kernel& k) {
         const Words slab = k.shared("slab", schedule.shared_bytes() / 4);
         const Decoder decoder(k, operands.weights[0].layout, 1);
