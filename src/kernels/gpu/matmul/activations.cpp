@@ -201,7 +201,7 @@ Tensor quantize_activations(Target& target, const MatmulInput& x, const Activati
     const ActivationQuantizer quantizer(builder, x, activations);
     const View y = builder.write("activations", rows);
     // Only a norm's sum of squares shows how many threads took a row.
-    const int usual = x.input.rows > target.compute_units() ? 1 : 8;
+    const int usual = x.input.rows > target.compute_units() ? 2 : 8;
     const int wanted = power_above(activations.groups * (target.policy.deterministic && x.epsilon ? 4 : usual));
     target.launches.push_back(builder.finish(rows.rows, target.threads(std::clamp(wanted, 64, 1024)), [=](Kernel& k) {
         const U32 row = k.group_id();
