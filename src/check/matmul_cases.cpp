@@ -56,6 +56,13 @@ void add_fused(Cases& cases) {
                 }
             });
     }
+    cases.emplace_back("matmul of three types, with rows long enough to stage a codebook", tolerance::matmul,
+                       [](Fixture& f) {
+                           const Tensor x = f.input(1, 8192);
+                           for (const Type type : {Type::IQ2_XXS, Type::Q4_K, Type::IQ1_S})
+                               f.keep(graph::Matmul{}, {f.weight(type, 20, 8192), x});
+                       });
+    cases.push_back(feed_forward_case(Type::IQ3_XXS, 512, 256, 1));
     cases.push_back(feed_forward_case(Type::Q4_K, 256, 512, 1));
     cases.push_back(feed_forward_case(Type::Q8_0, 96, 160, 8));
     cases.push_back(feed_forward_case(Type::Q4_K, 256, 512, 70));

@@ -67,6 +67,16 @@ Decoder::Decoder(Kernel& k, const WeightLayout& layout, int count) : k_(k), layo
     });
 }
 
+int Decoder::codebook_words(const WeightLayout& layout) {
+    const quant::Grid* grid = layout.scheme != nullptr ? layout.scheme->grid : nullptr;
+    return grid != nullptr ? static_cast<int>(grid->points.size()) : 0;
+}
+
+void Decoder::stage_codebook(Kernel& k, Words weights, Words memory) {
+    staged_codebook_ = memory;
+    k.spread(codebook_words(layout_) / 4, [&](U32 vec4) { memory.store_vec4(vec4, weights.load_vec4(vec4)); });
+}
+
 std::array<const Plane*, 5> Decoder::planes() const {
     return {&layout_.low, &layout_.high, &layout_.scales, &layout_.mins, &layout_.factors};
 }
@@ -166,11 +176,12 @@ std::vector<U32> Decoder::grid_words(std::span<const U32> fetched, U32 batch, in
     const std::span<const U32> own = words_in(layout_.low, fetched).subspan(index * layout_.low_bits, layout_.low_bits);
     const U32 high = layout_.high.bits > 0 ? field(layout_.high, fetched, batch, index) : U32(0);
     const uint32_t high_mask = (grid.points.size() - 1) & ~255U;
+    const Words codebook = staged_codebook_ ? *staged_codebook_ : *codebook_;
     std::vector<U32> words;
     for (int point = 0; point < group_size / grid.width; ++point) {
         const int from = point * grid.high_bits;
         const U32 low = own[point / 4] >> point % 4 * 8 & 255;
-        const U32 entry = codebook_->load(
+        const U32 entry = codebook.load(
             high_mask == 0 ? low : low | ((from > 8 ? high >> (from - 8) : high << (8 - from)) & high_mask));
         for (int quad = 0; quad < grid.width / 4; ++quad) {
             const U32 digits = entry >> 4 * quad & in_each_byte(15);

@@ -33,6 +33,11 @@ public:
     /// Every thread must reach this, and a barrier must come before the first decoding.
     Decoder(Kernel& k, const WeightLayout& layout, int count);
 
+    /// The size of the codebook with which a weight starts; 0 if its type has no grid.
+    static int codebook_words(const WeightLayout& layout);
+    /// The whole workgroup copies it to `memory`, where scattered look-ups cost less than in a cache.
+    void stage_codebook(Kernel& k, Words weights, Words memory);
+
     /// The words of groups from batch * count, of `row` in `tile`. Of floats, they start `skipped` vec4s further on.
     std::vector<U32> fetch(Words weights, U32 tile, U32 row, U32 batch, U32 skipped = 0) const;
     /// How many that gives.
@@ -67,6 +72,7 @@ private:
     WeightLayout layout_;
     int count_;
     std::optional<Words> table_;
+    std::optional<Words> staged_codebook_;
     mutable std::optional<Words> codebook_;  ///< the weight that was fetched from last, which starts with it
 };
 

@@ -33,8 +33,6 @@ bool fits(const FragmentSchedule& schedule, const Capabilities& capabilities, co
            registers_of(schedule, layout) <= std::min(most_registers, registers_of_a_unit / schedule.threads());
 }
 
-WeightLayout layout_of(const Piece& piece) { return {piece.weight().type, piece.weight().columns}; }
-
 /// The rows that a matrix meets. Experts are chosen unevenly, so a tile has room for more than the mean.
 int tokens_of(const Work& work) {
     return work.kind == Work::Kind::Dense ? work.rows : divide_up(5 * work.rows, 4 * work.experts) + 2;

@@ -45,6 +45,7 @@ public:
     }
 
     void run() {
+        if (schedule_.codebook_words > 0) stage_codebook();
         std::vector<ActivationQuantizer::Early> early;
         for (int token = 0; token < schedule_.tokens && common_.quantizer; ++token) {
             early.push_back(token < 2 ? common_.quantizer->variables(k_) : ActivationQuantizer::Early());
@@ -95,6 +96,12 @@ private:
     void in_own_part(const std::function<void(size_t)>& body, size_t part = 0) {
         if (part + 1 == parts_.size()) return body(part);
         k_.when(tile_ < ends_[part], [&] { body(part); }, [&] { in_own_part(body, part + 1); });
+    }
+
+    void stage_codebook() {
+        const Words memory = k_.shared("codebook", schedule_.codebook_words);
+        in_own_part(
+            [&](size_t part) { decoders_[part].stage_codebook(k_, Words(parts_[part].weights[0].operand), memory); });
     }
 
     U32 first_row(size_t part) const {
@@ -307,7 +314,7 @@ Launch gemv(const GemvSchedule& schedule, const Work& work, std::span<const Piec
     for (const Piece& piece : pieces) name += '_' + describe(piece);
     LaunchBuilder builder(schedule.tokens > 1 ? cat(name, "_by_", schedule.tokens) : name);
     builder.fix(schedule.lanes, schedule.rows_per_thread, schedule.split_k, schedule.batch, schedule.summed_experts,
-                static_cast<int>(schedule.reading), schedule.spare_registers);
+                static_cast<int>(schedule.reading), schedule.spare_registers, schedule.codebook_words);
     const Common common{schedule, format,
                         activations ? std::nullopt : std::optional(ActivationQuantizer(builder, x, format)),
                         builder.read("activations", activations)};

@@ -36,12 +36,15 @@ public:
           tokens_(tokens_at_a_time(work, quantized_)),
           m_tiles_(work.kind == Work::Kind::Grouped ? work.experts : divide_up(work.rows, tokens_)) {}
 
-    GemvSchedule schedule(bool may_quantize) const {
+    GemvSchedule schedule(bool may_quantize) const { return with_codebook(tiling(may_quantize)); }
+
+private:
+    GemvSchedule tiling(bool may_quantize) const {
         if (may_quantize && !target_.policy.deterministic && work_.kind != Work::Kind::Grouped &&
             tokens_ <= most_self_quantized_tokens) {
             // Two streams leave no registers to fetch ahead. Several smaller workgroups on a unit make up for that,
-            // as one computes while another waits.
-            const bool small_first = streams_ > 1 && tokens_ == 1 && work_.kind == Work::Kind::Dense;
+            // as one computes while another waits. Types that are slow to decode gain more from equal shares.
+            const bool small_first = streams_ > 1 && tokens_ == 1 && work_.kind == Work::Kind::Dense && !looks_up();
             for (int threads = small_first ? 256 : resident_threads; threads <= resident_threads; threads *= 2) {
                 GemvSchedule whole = shape(threads);
                 whole.reading = Reading::Whole;
@@ -56,7 +59,20 @@ public:
         return tokens_ > 1 && window.split_k * window.batch % 2 == 0 && fits(window) ? window : direct;
     }
 
-private:
+    bool looks_up() const {
+        const quant::Scheme* scheme = layout_of(pieces_[0]).scheme;
+        return scheme != nullptr && (scheme->table != nullptr || scheme->grid != nullptr);
+    }
+
+    /// A copy pays if a workgroup reads each entry a few times. Most entries stand for eight weights.
+    GemvSchedule with_codebook(const GemvSchedule& schedule) const {
+        GemvSchedule staged = schedule;
+        for (const Piece& piece : pieces_)
+            staged.codebook_words = std::max(staged.codebook_words, Decoder::codebook_words(layout_of(piece)));
+        const int look_ups = schedule.lanes * schedule.rows_per_thread * streams_ * format_.groups * (group_size / 8);
+        return look_ups >= 4 * staged.codebook_words && fits(staged) ? staged : schedule;
+    }
+
     GemvSchedule shape(int threads) const {
         if (target_.policy.deterministic) return same_sums();
         const std::optional<GemvSchedule> even = one_wave(threads);
@@ -86,8 +102,8 @@ private:
         const int row = schedule.reading == Reading::Whole
                             ? format_.words + squares
                             : 2 * ActivationLayout(format_.format, schedule.split_k * schedule.batch).words;
-        const int words =
-            row * tokens_ + schedule.reduced_at_once(capabilities, streams_) * streams_ * schedule.threads();
+        const int words = schedule.codebook_words + row * tokens_ +
+                          schedule.reduced_at_once(capabilities, streams_) * streams_ * schedule.threads();
         const int ranking = work_.routes ? ranking_bytes(work_.experts, work_.used) : 0;
         return 4 * words + ranking + Decoder::shared_bytes * std::ssize(pieces_) <= capabilities.shared_bytes;
     }

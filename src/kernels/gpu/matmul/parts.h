@@ -16,6 +16,8 @@ struct Piece {
     int streams() const { return static_cast<int>(matmul.weights.size()); }
 };
 
+inline WeightLayout layout_of(const Piece& piece) { return {piece.weight().type, piece.weight().columns}; }
+
 /// The sums of one row that a thread finishes, four columns at a time.
 struct Columns {
     std::vector<U32> vec4s;

@@ -19,6 +19,7 @@ struct GemvSchedule {
     int summed_experts = 1;   ///< experts that share out the parts of a split K
     Reading reading = Reading::Direct;
     bool spare_registers = false;  ///< enough to fetch two streams ahead
+    int codebook_words = 0;        ///< of workgroup memory, if the weights' codebook is staged there
 
     int threads() const { return lanes * split_k; }
     int workgroups(const Piece& piece) const { return divide_up(piece.rows(), lanes * rows_per_thread); }
