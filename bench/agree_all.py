@@ -28,7 +28,8 @@ from twin_shapes import CODED_TYPES, DENSE, SHAPES, SMALL, Shape
 
 AGREE = Path(agree.__file__)
 TYPES = "F32 F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS IQ3_S IQ3_XXS MXFP4"
-TIMED = "llama-8b llama-1b qwen3-0.6b granite-h-micro granite-h-tiny qwen3-30b-a3b qwen35-9b gemma4-26b-a4b gpt-oss-20b"
+TIMED = """llama-8b llama-1b qwen3-0.6b granite-h-micro granite-h-tiny qwen3-30b-a3b qwen35-9b gemma4-26b-a4b
+    gpt-oss-20b deepseek-v2-lite llama-8b-iq1_s"""
 
 
 @dataclass(frozen=True)
