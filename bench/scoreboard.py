@@ -122,7 +122,8 @@ CASES = (
         "kompute": Case("llama-8b", remark="Kompute", changes={"device": "kompute0"}),
         "webgpu": Case("llama-8b", remark="WebGPU", changes={"device": "webgpu0", "peer_matrices": False}),
         "server": Case("llama-8b", served_replies, "server"),
-        "plug-in": Case("llama-8b", lambda race, model: race.through_plugin(model, ["-p", 512, "-r", 4]), "plug-in"),
+        # A card lowers its clock during a long load, and llama-bench does not wait for it to rise.
+        "plug-in": Case("llama-8b", lambda race, model: race.through_plugin(model, ["-p", 512, "-r", 15]), "plug-in"),
         "pictures": Case("qwen35-9b", pictures, "server"),
         "embeddings": Case(
             "qwen3-0.6b",
