@@ -53,7 +53,7 @@ def typed(kind: str) -> Twin:
 
 def wide(name: str) -> Twin:
     kinds = min(SHAPES[name].period, 2)
-    shape = replace(SHAPES[name], layers=kinds, period=kinds, vocab=512)
+    shape = replace(SHAPES[name], layers=kinds, period=kinds, vocab=512, dense_layers=0)
     return Twin(f"wide-{name}", shape, 2100 if name == "llama-8b" else 530)
 
 
