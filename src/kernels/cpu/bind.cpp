@@ -47,7 +47,7 @@ std::vector<size_t> endangered_inputs(const graph::Node& node, const Call& call)
 Call with_copies(Call call, const std::vector<size_t>& inputs) {
     thread_local Scratch scratch;
     const auto size_of = [](const View& view) {
-        return round_up(bytes_of(view.type, int64_t{view.rows} * view.columns), 64);
+        return round_up(bytes_of(view.type, int64_t{view.rows} * view.columns), cache_line);
     };
     size_t total = 0;
     for (const size_t i : inputs) total += size_of(call.in[i]);

@@ -2,11 +2,11 @@
 
 #include "base/numbers.h"
 #include "kernels/cpu/kernels.h"
+#include "kernels/cpu/packing.h"
 
 namespace millrace::cpu {
 namespace {
 
-constexpr size_t cache_line = 64;
 /// About a microsecond's worth, since the next loop waits for the parts that have begun.
 constexpr size_t part_bytes = 8 << 10;
 /// What a core's caches can be expected to keep. More would push out what was fetched first.

@@ -14,7 +14,6 @@ using Words = hn::Vec<decltype(words)>;
 using Half = hwy::float16_t;
 
 constexpr float lowest = std::numeric_limits<float>::lowest();
-constexpr int cache_line = 64;
 
 /// In place of a count of lanes: all of them.
 struct Whole {};
