@@ -4,6 +4,13 @@
 #include <span>
 #include <string>
 
+namespace millrace {
+
+/// In bytes.
+constexpr int cache_line = 64;
+
+}  // namespace millrace
+
 /// The machine's processor and memory.
 namespace millrace::os {
 

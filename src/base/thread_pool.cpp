@@ -55,7 +55,7 @@ int default_threads() {
 
 /// A loop waits only for the workers that joined it, so one that the system has put aside delays nothing.
 struct ThreadPool::Shared {
-    struct alignas(64) Counter {
+    struct alignas(cache_line) Counter {
         std::atomic<int64_t> next = 0;
     };
 
@@ -68,9 +68,9 @@ struct ThreadPool::Shared {
 
     explicit Shared(int threads) : counters(threads) {}
 
-    alignas(64) std::atomic<uint32_t> epoch = 0;  ///< odd while a loop is open to workers
-    alignas(64) std::atomic<uint32_t> joined = 0;
-    alignas(64) Loop loop;
+    alignas(cache_line) std::atomic<uint32_t> epoch = 0;  ///< odd while a loop is open to workers
+    alignas(cache_line) std::atomic<uint32_t> joined = 0;
+    alignas(cache_line) Loop loop;
     std::vector<Counter> counters;  ///< for each stripe
     std::atomic<bool> busy = false;
     std::atomic<bool> failed = false;

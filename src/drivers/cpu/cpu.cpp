@@ -31,10 +31,9 @@ private:
 class HostRecording final : public Recording {
 public:
     HostRecording(std::vector<Command> commands, bool timed) : commands_(std::move(commands)), timed_(timed) {
-        constexpr size_t line = 64;
         for (const Command& command : commands_) {
             for (const std::span<const std::byte> bytes : command.host_state) {
-                for (size_t at = 0; at < bytes.size(); at += line) lines_.push_back(&bytes[at]);
+                for (size_t at = 0; at < bytes.size(); at += cache_line) lines_.push_back(&bytes[at]);
                 if (!bytes.empty()) lines_.push_back(&bytes.back());
             }
             ends_.push_back(lines_.size());

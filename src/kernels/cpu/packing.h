@@ -2,6 +2,7 @@
 
 #include <cstddef>
 
+#include "base/host.h"
 #include "base/numbers.h"
 #include "quant/codes.h"
 
@@ -16,8 +17,6 @@ constexpr int slice_columns = 32;
 
 /// A quad is four adjacent codes of a row, a byte each: what a lane of an integer dot product takes.
 constexpr int slice_quads = slice_columns / 4;
-
-constexpr int cache_line = 64;
 
 /// One 32-bit word for each row of a tile.
 constexpr int line_bytes = tile_rows * 4;

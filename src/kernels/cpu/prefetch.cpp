@@ -1,8 +1,8 @@
 #include <algorithm>
 
+#include "base/host.h"
 #include "base/numbers.h"
 #include "kernels/cpu/kernels.h"
-#include "kernels/cpu/packing.h"
 
 namespace millrace::cpu {
 namespace {
