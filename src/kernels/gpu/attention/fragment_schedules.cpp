@@ -78,10 +78,10 @@ bool is_vector_faster(const Attending& job) {
 /// A position always goes to the same split, so those that a short context does not reach can be left out.
 std::optional<FragmentAttentionSchedule> one_for_all_steps(const Target& target, const Attending& job) {
     constexpr int lines = 64;
-    const bool starts_late = job.op.window > 0 || job.mask;
     for (FragmentAttentionSchedule schedule : tilings_for(lines, INT32_MAX, job.op)) {
         schedule.splits = deterministic_splits;
-        if (!starts_late) schedule.splits = std::min(schedule.splits, divide_up(depth_of(job), schedule.kv_slots));
+        if (!starts_late(job.op, static_cast<bool>(job.mask)))
+            schedule.splits = std::min(schedule.splits, divide_up(depth_of(job), schedule.kv_slots));
         if (target.capabilities.fragments && fits(schedule, target.capabilities, job.op)) return schedule;
     }
     return std::nullopt;

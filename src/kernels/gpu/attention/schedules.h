@@ -27,6 +27,9 @@ private:
     std::optional<Present> row_;
 };
 
+/// Whether the first position that a row attends to may be other than 0.
+inline bool starts_late(const graph::Attention& op, bool has_mask) { return op.window > 0 || has_mask; }
+
 /// What all schedules of attention bind alike.
 struct Context {
     Context(LaunchBuilder& builder, const Attending& job);
@@ -35,8 +38,7 @@ struct Context {
     U32 first(U32 position) const {
         return mask >= 0 ? position : op.window > 0 ? max(position + 1, op.window) - op.window : U32(0);
     }
-    /// Whether that may be other than 0.
-    bool starts_late() const { return op.window > 0 || mask >= 0; }
+    bool starts_late() const { return gpu::starts_late(op, mask >= 0); }
     MaskRow mask_of(const Kernel& k, U32 row) const;
     F32 capped(F32 score) const;
     int group() const { return op.heads / op.kv_heads; }
