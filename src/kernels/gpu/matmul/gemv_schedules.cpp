@@ -61,7 +61,7 @@ private:
 
     bool looks_up() const {
         const quant::Scheme* scheme = layout_of(pieces_[0]).scheme;
-        return scheme != nullptr && (scheme->table != nullptr || scheme->grid != nullptr);
+        return scheme != nullptr && scheme->table != nullptr;
     }
 
     /// A copy pays if a workgroup reads each entry a few times. Most entries stand for eight weights.
