@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "compiler/streaming/break_even.h"
 #include "graph/graph.h"
 #include "kernels/gpu/schedule.h"
 
@@ -24,7 +25,7 @@ struct Options {
     bool deterministic = false;  ///< as in gpu::Policy
     /// A GPU that takes over the CPU's matmuls once they have enough rows to pay for sending it their weights.
     Device* stream_through = nullptr;
-    int stream_rows = 32;  ///< for each matrix in use
+    BreakEven stream_rows;
 };
 
 struct Counters {

@@ -107,7 +107,9 @@ private:
         if (gpu_ == nullptr || !is_host(*node.device) || node.as<graph::GetRows>()) return false;
         const graph::Resident& weight = *node.inputs[0].resident();
         // Routing is uneven, and only the experts in use are sent: near the break-even point, about half of them.
-        return can_stream(weight) && node.outputs[0].rows >= int64_t{stream_rows_} * divide_up(weight.matrices, 2);
+        const int64_t least =
+            weight.matrices == 1 ? stream_rows_.dense : int64_t{stream_rows_.expert} * divide_up(weight.matrices, 2);
+        return can_stream(weight) && node.outputs[0].rows >= least;
     }
 
     bool can_borrow(const graph::Resident* cache) const {
@@ -221,7 +223,7 @@ private:
 
     graph::Graph& graph_;
     Device* gpu_;
-    int stream_rows_;
+    BreakEven stream_rows_;
     bool streams_layers_ = false;  ///< dense weights go to the GPU, and all the work between them follows
     std::vector<Copies> values_;
     std::vector<Segment> segments_;

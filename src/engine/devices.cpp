@@ -5,7 +5,6 @@
 #include "base/error.h"
 #include "base/os.h"
 #include "compiler/executor.h"
-#include "compiler/streaming/break_even.h"
 
 namespace millrace::engine {
 
@@ -48,9 +47,9 @@ bool Devices::add_peers() {
     return chosen_.size() > 1;
 }
 
-int Devices::stream_rows(Device& gpu) const {
-    if (!pool_->is_real() || gpu.info().kind == DeviceKind::Software) return compiler::Options().stream_rows;
-    return compiler::break_even_rows(cpu(), gpu, os::cache_folder() + "/rates");
+compiler::BreakEven Devices::stream_rows(Device& gpu) const {
+    if (!pool_->is_real() || gpu.info().kind == DeviceKind::Software) return {};
+    return compiler::find_break_even(cpu(), gpu, os::cache_folder() + "/rates");
 }
 
 size_t Devices::memory_taken(const Device& gpu) const {

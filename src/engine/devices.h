@@ -3,6 +3,7 @@
 #include <memory>
 #include <vector>
 
+#include "compiler/streaming/break_even.h"
 #include "engine/device_pool.h"
 
 namespace millrace::engine {
@@ -30,7 +31,7 @@ public:
     /// The bytes that the model may take, as they were when the device was chosen.
     size_t budget(const Device& device) const { return budgets_.at(&device); }
     /// For compiler::Options::stream_rows.
-    int stream_rows(Device& gpu) const;
+    compiler::BreakEven stream_rows(Device& gpu) const;
 
     /// The most bytes that were allocated at once on a GPU.
     size_t peak_allocated(const Device& gpu) const { return pool_->peak_allocated(gpu); }

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "compiler/streaming/break_even.h"
 #include "device/device.h"
 #include "models/vision/vision.h"
 
@@ -15,7 +16,7 @@ struct Placement {
     std::vector<Device*> experts;  ///< for each layer
     /// A GPU that takes a long prompt's matmuls from the CPU, or null.
     Device* stream_through = nullptr;
-    int stream_rows = 0;                     ///< as in compiler::Options
+    compiler::BreakEven stream_rows;
     std::map<std::string, Device*> weights;  ///< those that lie apart from their layer, by name
 
     /// Of a matrix or its bias, in a part of the model that runs on `usual`.

@@ -147,8 +147,8 @@ Placement Placer::place(int context, int spill) const {
     if (multiplies_on_cpu && !options_.deterministic && spill < most_spill() && gpu != nullptr &&
         !mpi::is_remote(gpu->info())) {
         placement.stream_through = gpu;
-        if (stream_rows_ == 0) stream_rows_ = devices_.stream_rows(*placement.stream_through);
-        placement.stream_rows = stream_rows_;
+        if (!stream_rows_) stream_rows_ = devices_.stream_rows(*gpu);
+        placement.stream_rows = *stream_rows_;
     }
     return placement;
 }

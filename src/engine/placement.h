@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "engine/devices.h"
 #include "engine/workspace.h"
 
@@ -34,7 +36,7 @@ private:
     std::map<std::string, Device*> overridden_;
     std::vector<Names> spills_;
     int table_steps_ = 0;
-    mutable int stream_rows_ = 0;  ///< found out when it is first needed
+    mutable std::optional<compiler::BreakEven> stream_rows_;  ///< found out when it is first needed
 };
 
 }  // namespace millrace::engine

@@ -1,6 +1,9 @@
 // The CPU's weights and KV caches on their way through a GPU.
 
+#include <unistd.h>
+
 #include <cstring>
+#include <filesystem>
 
 #include "base/cat.h"
 #include "common.h"
@@ -32,7 +35,7 @@ protected:
         return weight;
     }
 
-    compiler::Options options() const { return {.poison = true, .stream_through = gpu.get(), .stream_rows = 1}; }
+    compiler::Options options() const { return {.poison = true, .stream_through = gpu.get(), .stream_rows = {1, 1}}; }
 
     std::shared_ptr<Device> cpu = open_device("cpu");
     std::unique_ptr<FaultyDevice> gpu;
@@ -131,6 +134,46 @@ TEST_F(Streaming, AWeightPastTheBindingLimitTravelsInParts) {
     Executor executor(options());
     EXPECT_EQ(failure_of(f, executor, check::tolerance::matmul), "");
     EXPECT_GE(compiler::make_plan(f.graph, options()).streamed.size(), 6U);
+}
+
+TEST_F(Streaming, DenseWeightsAndExpertsMoveToTheGpuAtTheirOwnRows) {
+    const auto streamed = [&](int rows, int experts) {
+        Fixture f(*gpu);
+        const Tensor weight = host_weight(f, Type::Q8_0, 32, 64, experts);
+        const Tensor x = f.input(rows, 64);
+        if (experts == 1)
+            f.keep(graph::Matmul{}, {weight, x});
+        else
+            f.keep(graph::ExpertMatmul{}, {weight, x, f.resident(Type::I32, rows, 1, std::vector(rows, 0))});
+        const compiler::Options limits{.stream_through = gpu.get(), .stream_rows = {.dense = 20, .expert = 3}};
+        return !compiler::make_plan(f.graph, limits).streamed.empty();
+    };
+    EXPECT_FALSE(streamed(19, 1));
+    EXPECT_TRUE(streamed(20, 1));
+    // Half of the experts are taken to be in use.
+    EXPECT_FALSE(streamed(11, 8));
+    EXPECT_TRUE(streamed(12, 8));
+}
+
+TEST_F(Streaming, TheBreakEvenPointIsMeasuredOnceAndAgainIfItsFileIsDamaged) {
+    const std::string folder = cat(testing::TempDir(), "millrace-rates-", getpid());
+    // A software driver would take a minute over the real work.
+    gpu->faults.edit_commands = [](std::vector<Command>& commands) { commands.clear(); };
+    const auto submissions_for = [&](compiler::BreakEven& rows) {
+        gpu->counts.submissions = 0;
+        rows = compiler::find_break_even(*cpu, *gpu, folder);
+        return gpu->counts.submissions;
+    };
+    compiler::BreakEven measured;
+    compiler::BreakEven kept;
+    EXPECT_GT(submissions_for(measured), 0);
+    EXPECT_EQ(submissions_for(kept), 0);
+    EXPECT_EQ(std::pair(kept.dense, kept.expert), std::pair(measured.dense, measured.expert));
+
+    const std::filesystem::path file = *std::filesystem::directory_iterator(folder);
+    std::filesystem::resize_file(file, std::filesystem::file_size(file) - 2);
+    EXPECT_GT(submissions_for(kept), 0);
+    std::filesystem::remove_all(folder);
 }
 
 TEST_F(Streaming, AttentionFollowsTheWeightsAndWritesTheCpusCache) {
