@@ -47,7 +47,7 @@ void delta_net(Fixture& f, const BatchShape& shape, int heads, int head, int key
 void add_recurrent_cases(Cases& cases) {
     const BatchShape decoding{{{9, 1}, {0, 1}}, 1};
     const BatchShape prompts{{{0, 70}, {5, 2}, {40, 1}, {0, 2}, {7, 17}}, 4};
-    const BatchShape drafts{{{5, 8, 7}, {9, 1}, {3, 1, 1}, {0, 3, 1}}, 2};
+    const BatchShape drafts{{{5, 8, 7}, {9, 1}, {3, 1, 1}, {0, 3, 1}, {2, 10, 3}}, 2};
     const BatchShape one_draft{{{5, 2, 1}}};
     cases.emplace_back("scan and delta_rule with drafted rows", recurrent_tolerance, [=](Fixture& f) {
         mamba(f, drafts, 6, 10, 2, 22);

@@ -294,13 +294,14 @@ private:
 
 void recur(Target& target, LaunchBuilder& builder, const Recurrence& op, const Tensor& run_table, int rows) {
     const Runs runs(builder, run_table, rows);
-    Shape shape{
-        .lanes = std::min(
-            power_above(divide_up(op.size, rows > 2 * run_table.rows || target.policy.deterministic ? 32 : 16)), 32)};
+    const bool is_staged = rows > 2 * run_table.rows || target.policy.deterministic;
+    // A draft stores its state after every row, which more lanes do faster.
+    const bool is_long = rows > (graph::max_draft_slots + 1) * run_table.rows || target.policy.deterministic;
+    Shape shape{.lanes = std::min(power_above(divide_up(op.size, is_long ? 32 : 16)), 32)};
     shape.vec4s = divide_up(op.size, 4 * shape.lanes);
     shape.lines = threads / shape.lanes;
     const int room = (target.capabilities.shared_bytes - Kernel::reduction_bytes) / 4 / Recur::staged_words(shape);
-    shape.chunk = rows > 2 * run_table.rows || target.policy.deterministic ? std::min(shape.lines, room) : 0;
+    shape.chunk = is_staged ? std::min(shape.lines, room) : 0;
     builder.fix(op.heads, op.size, shape.chunk);
     const double cells = 1.0 * op.heads * op.head * op.size;
     builder.costs(8 * cells * run_table.rows, (op.delta ? 7 : 5) * cells * rows);
@@ -337,6 +338,8 @@ void convolve(Target& target, const graph::Node& node) {
     const Runs runs(builder, node.inputs[4], rows);
     const int past = weight.columns - 1;
     const int chunk = std::max(past, 8);
+    const int together = rows > node.inputs[4].rows ? 4 : 1;
+    builder.fix(together);
     const int blocks = divide_up(x.columns, threads);
     const int chunk_count = std::min(divide_up(rows, chunk), divide_up(64, node.inputs[4].rows));
     const Argument chunks = builder.argument(chunk_count);
@@ -374,27 +377,24 @@ void convolve(Target& target, const graph::Node& node) {
                 return values;
             };
             k.long_loop("begin", own_chunk * chunk, run.rows, chunks.in(k)*chunk, [&](U32 begin) {
-                std::vector<Var<F32>> window = histories("window", begin, past + 1);
                 const U32 sure = run.rows - run.drafts;
                 const std::vector<Var<F32>> kept = histories("kept", sure, past);
-
-                const U32 end = run.first + min(begin + chunk, run.rows);
-                k.long_loop("row", run.first + begin, end, 1, [&](U32 row) {
-                    Var<F32> sum("sum", shift.get());
-                    for (int i = 0; i <= past; ++i) sum = fma(window[i], taps[i].get(), sum);
-                    for (int i = 0; i < past; ++i) window[i] = window[i + 1].get();
-                    k.when(row + 1 < end, [&] { window[past] = x[row + 1].load(channel); });
-                    y[row].store(channel, op.activated != 0 ? sum * sigmoid(sum) : sum.get());
-                });
-                const auto store = [&](U32 slot, const std::vector<Var<F32>>& values) {
+                const auto store = [&](U32 slot, std::span<const Var<F32>> values) {
                     for (int i = 0; i < past; ++i) state[slot].store(channel + i * x.columns, values[i].get());
                 };
-                k.when(begin == 0, [&] {
-                    k.when(sure > 0, [&] { store(run.slot, kept); });
-                    k.long_loop("drafted", 1, run.drafts + 1, 1, [&](U32 drafted) {
-                        store(run.slot_after(drafted), histories("draft", sure + drafted, past));
-                    });
+                const auto emit = [&](U32 row, std::span<const Var<F32>> window) {
+                    Var<F32> sum("sum", shift.get());
+                    for (int i = 0; i <= past; ++i) sum = fma(window[i], taps[i].get(), sum);
+                    y[run.first + row].store(channel, op.activated != 0 ? sum * sigmoid(sum) : sum.get());
+                    k.when(row >= sure, [&] { store(run.slot_after(row + 1 - sure), window.subspan(1)); });
+                };
+                const U32 end = min(begin + chunk, run.rows);
+                k.long_loop("row", begin, end, together, [&](U32 row) {
+                    const std::vector<Var<F32>> window = histories("window", row, past + together);
+                    for (int i = 0; i < together; ++i)
+                        k.when(row + i < end, [&] { emit(row + i, std::span(window).subspan(i)); });
                 });
+                k.when(begin == 0 && sure > 0, [&] { store(run.slot, kept); });
             });
         }));
 }
