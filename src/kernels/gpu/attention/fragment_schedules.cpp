@@ -51,8 +51,10 @@ std::vector<FragmentAttentionSchedule> tilings_for(int lines, int depth, const g
     const int head = op.value_head;
     const bool is_deep = depth >= 2048;
     // Workgroup memory cannot pass a quantised cache on as fast as it is read.
-    if (lines <= 16 && head <= 128 && is_deep && op.quantized())
-        return {{1, 1, 1, 16, true}, {1, 1, 1, 32, true}, {1, 1, 2, 32}, {1, 1, 1, 32}};
+    if (lines <= 16 && head <= 128 && is_deep && op.quantized()) {
+        const auto [better, other] = depth > 32768 ? std::pair(32, 16) : std::pair(16, 32);
+        return {{1, 1, 1, better, true}, {1, 1, 1, other, true}, {1, 1, 2, 32}, {1, 1, 1, 32}};
+    }
     if (lines <= 32 && head <= 128 && is_deep)
         return {{1, divide_up(lines, 16), 2, 32}, {1, divide_up(lines, 16), 1, 32}, {1, 1, 2, 16}};
     if (lines <= 16) return {{1, 1, head > 128 ? 4 : 2, 32}, {1, 1, 4, 16}, {1, 1, 2, 16}, {1, 1, 1, 32}};

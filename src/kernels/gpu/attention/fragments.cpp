@@ -198,8 +198,8 @@ private:
 
     void take_direct(FragmentTiles& tiles, const Turn& turn) {
         std::vector<Var<UVec4>> scores = score(tiles);
-        tiles.stage_values();
         tiles.fetch_keys(turn.next);
+        tiles.stage_values();
         tiles.fetch_values(turn.next);
         gather(tiles, soften(scores, turn));
     }
