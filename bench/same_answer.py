@@ -30,6 +30,9 @@ def varied_requests(count: int, longest: int) -> list[Body]:
             body["logit_bias"] = [[97, 40], [98, 38]]
         if index % 5 == 0:
             body["repeat_penalty"] = 1.2
+        if index % 4 == 1:
+            # The seed's noise then decides most draws, so that even a drafter with random weights is often right.
+            body |= {"temperature": 50, "top_k": 0, "top_p": 1, "min_p": 0}
         requests.append(body | {"ignore_eos": True, "n_probs": 2 * (index % 4 > 0), "return_tokens": True})
     return requests
 
