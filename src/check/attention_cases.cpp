@@ -208,24 +208,27 @@ void add_attention_cases(Cases& cases) {
     const BatchShape several{{{0, 1}, {63, 1}, {64, 1}, {1300, 1}, {200, 1}}, 3, 32};
     const BatchShape prompts{{{0, 37}, {90, 1}, {50, 27}}, 5};
     const AttentionExtras windowed{.window = 50, .softcap = 5, .sinks = true};
-    cases.insert(
-        cases.end(),
-        {attention_case("decoding", {4, 2, 64}, {{{100, 1}}}),
-         attention_case("decoding deep, with head norms", {8, 2, 128}, deep, {.head_norm = true}),
-         attention_case("decoding several, with sinks", {7, 1, 40}, several, {.sinks = true}),
-         attention_case("decoding in a window, capped", {2, 2, 256}, {{{700, 1}, {10, 1}}, 1}, windowed),
-         attention_case("a prompt", {4, 2, 64}, {{{30, 70}}}),
-         attention_case("several prompts, with head norms", {4, 1, 128}, prompts, {.head_norm = true}),
-         attention_case("a prompt, deep", {3, 1, 80}, {{{1500, 17}}, 0, 32}, {.adjacent_pairs = true}),
-         attention_case("prompts in a window, capped", {2, 1, 22}, {{{300, 66}, {0, 3}}, 1, 4}, windowed),
-         latent_case("decoding", 20, {{{300, 1}, {3, 1}}, 1, 8}), latent_case("decoding deep", 16, {{{300, 1}}, 0, 32}),
-         latent_case("a prompt", 4, {{{50, 19}}}), attention_case("a prompt", {4, 2, 256}, {{{100, 37}}, 0, 4}),
-         attention_case("a prompt", {8, 1, 512}, {{{70, 19}}}, {.head_norm = true}),
-         attention_case("drafts, deep", {4, 1, 128}, {{{1100, 4}, {500, 3}}, 1, 32}, {.sinks = true}),
-         layer_case("decoding", {4, 2, 64}, {{{70, 1}}}, {.adjacent_pairs = true}),
-         layer_case("decoding deep, with head norms", {2, 1, 128}, deep, {.head_norm = true}),
-         layer_case("decoding several", {4, 2, 64}, several, {}),
-         layer_case("several prompts", {4, 2, 64}, prompts, {.adjacent_pairs = true})});
+    cases.insert(cases.end(),
+                 {attention_case("decoding", {4, 2, 64}, {{{100, 1}}}),
+                  attention_case("decoding deep, with head norms", {8, 2, 128}, deep, {.head_norm = true}),
+                  attention_case("decoding several, with sinks", {7, 1, 40}, several, {.sinks = true}),
+                  attention_case("decoding in a window, capped", {2, 2, 256}, {{{700, 1}, {10, 1}}, 1}, windowed),
+                  attention_case("a prompt", {4, 2, 64}, {{{30, 70}}}),
+                  attention_case("several prompts, with head norms", {4, 1, 128}, prompts, {.head_norm = true}),
+                  attention_case("a prompt, deep", {3, 1, 80}, {{{1500, 17}}, 0, 32}, {.adjacent_pairs = true}),
+                  attention_case("prompts in a window, capped", {2, 1, 22}, {{{300, 66}, {0, 3}}, 1, 4}, windowed),
+                  latent_case("decoding", 20, {{{300, 1}, {3, 1}}, 1, 8}),
+                  latent_case("decoding deep", 16, {{{300, 1}}, 0, 32}),
+                  latent_case("a prompt", 4, {{{50, 19}}}),
+                  attention_case("a prompt", {4, 2, 256}, {{{100, 37}}, 0, 4}),
+                  attention_case("a prompt", {8, 1, 512}, {{{70, 19}}}, {.head_norm = true}),
+                  attention_case("drafts, deep", {4, 1, 128}, {{{1100, 4}, {500, 3}}, 1, 32}, {.sinks = true}),
+                  layer_case("decoding", {4, 2, 64}, {{{70, 1}}}, {.adjacent_pairs = true}),
+                  layer_case("decoding deep, with head norms", {2, 1, 128}, deep, {.head_norm = true}),
+                  layer_case("decoding several", {4, 2, 64}, several, {}),
+                  layer_case("a draft across two pages", {4, 2, 64}, {{{62, 4}}}, {.head_norm = true}),
+                  layer_case("drafts in a window", {2, 1, 128}, {{{300, 1}, {0, 2}}, 1, 8}, windowed),
+                  layer_case("several prompts", {4, 2, 64}, prompts, {.adjacent_pairs = true})});
 }
 
 }  // namespace millrace::check

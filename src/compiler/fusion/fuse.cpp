@@ -405,7 +405,7 @@ private:
         attempt(job, [&](gpu::Attending& fused) { fused.queries = heads(in[0], op.key_head); });
         const std::optional<int> keys = last_write(in[1], node);
         const std::optional<int> values = last_write(in[2], node);
-        if (op.decoding == 0 || !keys || !values || keys == values ||
+        if (!job.can_take_fresh() || !keys || !values || keys == values ||
             flow_[*keys].as<graph::CacheWrite>()->head != op.key_head ||
             flow_[*values].as<graph::CacheWrite>()->head != op.value_head) {
             return job;

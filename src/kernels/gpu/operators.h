@@ -76,8 +76,15 @@ struct Attending {
     Tensor sinks;
     Tensor output;
     Tensor mask;
-    /// When decoding: the rows' own keys and values, which the kernel writes to the cache as well as attends to.
+    /// The step's keys and values, which the kernel writes to the cache as well as attends to.
     std::optional<std::array<Heads, 2>> fresh;
+
+    /// Of those, a workgroup must compute all that its row may attend to.
+    int fresh_rows() const { return op.decoding != 0 ? 1 : output.rows; }
+    /// They lie in workgroup memory.
+    bool can_take_fresh() const {
+        return op.decoding != 0 || (output.rows <= 8 && output.rows * std::max(op.key_head, op.value_head) <= 2048);
+    }
 };
 
 void attend(Target& target, const Attending& job);

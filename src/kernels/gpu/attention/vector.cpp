@@ -11,11 +11,12 @@ struct VectorSchedule {
     int heads;     ///< query heads that share each read of the cache
     int kv_slots;  ///< that a team fetches at a time
     int splits;    ///< workgroups that share a row's context
+    int fresh;     ///< rows whose keys and values a workgroup computes
 
     int teams() const { return threads / lanes; }
     int chunk() const { return teams() * kv_slots; }
     int shared_bytes() const {
-        return 4 * (teams() * (8 * lanes + 4) + 8 * lanes * (heads + 1)) + Kernel::reduction_bytes;
+        return 4 * (teams() * (8 * lanes + 4) + 8 * lanes * (heads + fresh)) + Kernel::reduction_bytes;
     }
 };
 
@@ -39,12 +40,15 @@ VectorSchedule schedule_vector(const Target& target, const Attending& job) {
     // Splitting costs a stage to merge, which a shallow context does not earn back.
     const bool deep = depth > 256 || deterministic;
     VectorSchedule schedule{.lanes = power_above(graph::padded_head(std::max(op.key_head, op.value_head)) / 8)};
+    schedule.fresh = job.fresh ? job.fresh_rows() : 0;
     schedule.heads = sharing_heads(target, job, schedule.lanes, deep);
     schedule.kv_slots = deep || job.output.rows > 32 ? 4 : 2;
 
     const int workgroups = job.output.rows * op.heads / schedule.heads;
     const int alone = deep ? 256 : std::clamp(32 * schedule.lanes, 256, 512);
-    const int wanted = workgroups > 2 * units || deterministic ? 128 : workgroups > units / 2 ? 256 : alone;
+    // Several fresh rows keep more subgroups busy.
+    const int most_alone = schedule.fresh > 1 ? units : units / 2;
+    const int wanted = workgroups > 2 * units || deterministic ? 128 : workgroups > most_alone ? 256 : alone;
     schedule.threads = target.threads(std::max(wanted, schedule.lanes));
     while (schedule.shared_bytes() > target.capabilities.shared_bytes && schedule.threads > schedule.lanes)
         schedule.threads /= 2;
@@ -86,8 +90,10 @@ public:
           padding_(k.let("padding", RowInfos::padding(context_.row_info.run(row_)))),
           // When decoding, the page table is read without waiting for the row's place.
           run_(op_.decoding != 0 ? row_ : select(padding_, 0, context_.row_info.run(row_))),
-          first_(k.let("first", context_.first(context_.row_info.position(row_)))),
+          position_(k.let("position", context_.row_info.position(row_))),
+          first_(k.let("first", context_.first(position_))),
           end_(k.let("end", select(padding_, 0, context_.row_info.last(row_) + 1))),
+          first_fresh_(k.let("first_fresh", find_first_fresh())),
           mask_(context_.mask_of(k, row_)) {}
 
     void run() {
@@ -123,6 +129,15 @@ public:
     }
 
 private:
+    /// The position from which the cache does not hold the run's keys and values yet.
+    U32 find_first_fresh() const {
+        if (schedule_.fresh == 0) return end_;
+        Var<U32> first("first", position_);
+        for (int row = 0; row + 1 < schedule_.fresh; ++row)
+            first = min(first, select(context_.row_info.run(row) == run_, context_.row_info.position(row), end_));
+        return min(first, end_);
+    }
+
     Bool attended(U32 chunk, int kv_slot, U32 end) const {
         const U32 position = chunk + team_ * schedule_.kv_slots + kv_slot;
         return context_.starts_late() ? position >= first_ && position < end : position < end;
@@ -137,15 +152,13 @@ private:
     /// What is not attended to may hold anything, so it reads the first KV slot and is dropped later.
     void fetch(U32 chunk) {
         for (size_t i = 0; i < fetched_.size() / 2; ++i) {
-            const U32 kv_slot =
-                select(attended(chunk, static_cast<int>(i), operands_.fresh.empty() ? end_ : max(end_, 1) - 1),
-                       first_kv_slot_ + i, 0);
+            const U32 kv_slot = select(attended(chunk, static_cast<int>(i), first_fresh_), first_kv_slot_ + i, 0);
             for (int part = 0; part < 2; ++part)
                 assign(fetched_[2 * i + part], cache(part).fetch(kv_slot, kv_head_, lane_, 8, schedule_.lanes));
         }
     }
 
-    /// Computes the queries, and the fresh key and value, once for all teams. Some lanes take each; where those
+    /// Computes the queries, and the fresh keys and values, once for all teams. Some lanes take each; where those
     /// are a subgroup, the others need not follow it.
     Words prepare() {
         const int subgroup = k_.capabilities().subgroup;
@@ -155,11 +168,11 @@ private:
         const int readers = k_.threads() / lanes;
         const U32 lane = k_.thread() % lanes;
         const U32 reader_index = k_.thread() / lanes;
-        const Words prepared = k_.shared("prepared", width_ * (schedule_.heads + 1));
-        const auto compute = [&](const HeadReader& reader, U32 head, Bool own,
+        const Words prepared = k_.shared("prepared", width_ * (schedule_.heads + schedule_.fresh));
+        const auto compute = [&](const HeadReader& reader, U32 row, U32 head, Bool own,
                                  const std::function<void(int, F32, F32)>& store) {
             const auto body = [&] {
-                const HeadReader::Slice slice = reader.read(row_, head, lane, span);
+                const HeadReader::Slice slice = reader.read(row, head, lane, span);
                 const F32 scale = reader.scale(reader.normalized() ? k_.lane_sum(slice.squares, lanes) : slice.squares);
                 k_.when(own && lane < width_ / span, [&] {
                     for (int c = 0; c < span; c += 2) store(c, slice.values[c] * scale, slice.values[c + 1] * scale);
@@ -169,18 +182,23 @@ private:
         };
         for (int first = 0; first < schedule_.heads; first += readers) {
             const U32 head = reader_index + first;
-            compute(operands_.queries, first_head_ + min(head, schedule_.heads - 1), head < schedule_.heads,
+            compute(operands_.queries, row_, first_head_ + min(head, schedule_.heads - 1), head < schedule_.heads,
                     [&](int c, F32 a, F32 b) {
                         prepared.store(head * width_ + lane * span + c, a * op_.scale);
                         prepared.store(head * width_ + lane * span + (c + 1), b * op_.scale);
                     });
         }
-        for (int i = 0; i < std::ssize(operands_.fresh); ++i) {
-            compute(operands_.fresh[i], kv_head_, reader_index == (schedule_.heads + i) % readers,
-                    [&](int c, F32 a, F32 b) {
-                        prepared.store(lane * (span / 2) + (schedule_.heads * width_ + (i * width_ + c) / 2),
-                                       pack_for_cache(a, b));
-                    });
+        for (int part = 0; part < std::ssize(operands_.fresh); ++part) {
+            const int busy = (schedule_.heads + part * schedule_.fresh) % readers;
+            for (int first = 0; first < schedule_.fresh; first += readers) {
+                const U32 index = (reader_index + (readers - busy)) % readers + first;
+                const U32 line = schedule_.fresh == 1 ? U32(0) : min(index, schedule_.fresh - 1);
+                const U32 start = (line + schedule_.heads) * width_ + lane * (span / 2);
+                compute(operands_.fresh[part], op_.decoding != 0 ? row_ : line, kv_head_, index < schedule_.fresh,
+                        [&](int c, F32 a, F32 b) {
+                            prepared.store(start + (part * width_ + c) / 2, pack_for_cache(a, b));
+                        });
+            }
         }
         return prepared;
     }
@@ -199,17 +217,24 @@ private:
         }
     }
 
-    /// The row's own key and value replace what was fetched for its position, and go to the cache.
+    /// Fresh keys and values replace what was fetched for their positions. The row's own go to the cache.
     void take_fresh(U32 chunk, Words prepared) {
-        const U32 kv_slot = end_ - 1 - (chunk + team_ * schedule_.kv_slots);
-        k_.when(kv_slot < schedule_.kv_slots, [&] {
+        const U32 first = chunk + team_ * schedule_.kv_slots;
+        const auto fresh = [&](U32 at, int part) {
+            const U32 line = schedule_.fresh == 1 ? U32(0) : min(row_ + at - position_, schedule_.fresh - 1);
+            return prepared.load_vec4((line + schedule_.heads) * (width_ / 4) + lane_ + part * schedule_.lanes);
+        };
+        k_.when(first + schedule_.kv_slots > first_fresh_ && first < end_, [&] {
+            const Bool writes = position_ - first < schedule_.kv_slots && first_head_ % context_.group() == 0;
             for (int part = 0; part < 2; ++part) {
-                const UVec4 fresh = prepared.load_vec4(lane_ + (schedule_.heads * width_ / 4 + part * schedule_.lanes));
-                for (int i = 0; i < schedule_.kv_slots; ++i)
-                    k_.when(kv_slot == i,
-                            [&] { assign(fetched_[2 * i + part], {fresh[0], fresh[1], fresh[2], fresh[3]}); });
-                k_.when(first_head_ % context_.group() == 0 && lane_ < cache(part).spans(8),
-                        [&] { cache(part).store(first_kv_slot_ + kv_slot, kv_head_, lane_, fresh); });
+                for (int i = 0; i < schedule_.kv_slots; ++i) {
+                    const UVec4 words = fresh(first + i, part);
+                    k_.when(first + i >= first_fresh_,
+                            [&] { assign(fetched_[2 * i + part], {words[0], words[1], words[2], words[3]}); });
+                }
+                k_.when(writes && lane_ < cache(part).spans(8), [&] {
+                    cache(part).store(first_kv_slot_ + (position_ - first), kv_head_, lane_, fresh(position_, part));
+                });
             }
         });
     }
@@ -305,8 +330,10 @@ private:
     U32 team_;
     Bool padding_;
     U32 run_;
+    U32 position_;
     U32 first_;
     U32 end_;
+    U32 first_fresh_;
     MaskRow mask_;
     Var<U32> first_kv_slot_{"first_kv_slot", 0};  ///< of those fetched
     std::vector<std::vector<Var<U32>>> fetched_;
@@ -327,7 +354,7 @@ void vector_attention(Target& target, const Attending& fused) {
     const int items = job.output.rows * job.op.heads;
     const Tensor result = schedule.splits > 1 ? partials_of(target, job, schedule.splits) : job.output;
     LaunchBuilder builder(schedule.splits > 1 ? "attention_split" : "attention");
-    builder.fix(schedule.heads, schedule.kv_slots, schedule.splits, job.fresh.has_value());
+    builder.fix(schedule.heads, schedule.kv_slots, schedule.splits, schedule.fresh);
     const Operands operands(builder, job, result);
     const Context& context = operands.context;
     builder.read_early(
