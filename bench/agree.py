@@ -95,11 +95,17 @@ def save_oracle(peer: Path, model: Path, wide: Path, tokens: int, seed: int, kep
 
 
 def judge(
-    command: Sequence[object], device: str, model: Path, wide: Path, kept: Path, brief: bool = False
+    command: Sequence[object],
+    device: str,
+    model: Path,
+    wide: Path,
+    kept: Path,
+    brief: bool = False,
+    rows: Sequence[int] = (),
 ) -> tuple[bool, str]:
     """Whether the engine agrees with the oracle in `kept`, and the figures. Scratch files go beside `wide`.
 
-    With `brief`, it stops at the first trial that disagrees.
+    With `brief`, it stops at the first trial that disagrees. Each of `rows` is a further trial, in steps of that size.
     """
     ids, npy = wide.with_name("ids.txt"), wide.with_name("ours.npy")
 
@@ -113,7 +119,8 @@ def judge(
         prompts, oracle, theirs = saved["prompts"], saved["oracle"], saved["theirs"]
     allowed = np.maximum(SLACK * theirs, FLOOR)
     passed, summary = True, [f"peer {show(theirs)}"]
-    trials = ("prompt", model, prompts.shape[1], allowed), ("decode", model, 1, allowed), ("f32", wide, 17, FLOOR)
+    trials = [("prompt", model, prompts.shape[1], allowed), ("decode", model, 1, allowed), ("f32", wide, 17, FLOOR)]
+    trials += [(f"{count} rows", model, count, allowed) for count in rows]
     for label, file, batch, limits in trials:
         logits = np.stack([engine(file, prompt, batch) for prompt in prompts])
         ours = errors(logits, oracle)
@@ -131,6 +138,7 @@ def main() -> None:
     parser.add_argument("--peer", type=Path, required=True, help="the folder that get_peer.sh filled")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--tokens", type=int, default=TOKENS)
+    parser.add_argument("--rows", type=int, action="append", default=[], help="also judge steps of so many rows")
     parser.add_argument("--seed", type=int, default=SEED)
     parser.add_argument("--oracles", type=Path, help="a folder that keeps the peer's results")
     args = parser.parse_args(own)
@@ -146,7 +154,7 @@ def main() -> None:
         if not command:
             print(f"nothing judged; the oracle is in {kept}")
             return
-        passed, summary = judge(command, args.device, args.model, wide, kept)
+        passed, summary = judge(command, args.device, args.model, wide, kept, rows=args.rows)
     print("agrees:" if passed else "DISAGREES:", args.device, "median/worst position/worst entry:", summary)
     sys.exit(not passed)
 

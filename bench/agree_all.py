@@ -101,6 +101,7 @@ def main() -> None:
     parser.add_argument("names", nargs="+", choices=[*SETS, *TWINS], metavar="NAME", help="a set, or one of its twins")
     parser.add_argument("--peer", type=Path, required=True, help="the folder that get_peer.sh filled")
     parser.add_argument("--device", action="append", help="may be given several times; default: cpu")
+    parser.add_argument("--rows", action="append", default=[], help="as in agree.py")
     parser.add_argument("--oracles", type=Path, help="a folder that keeps the peer's results")
     parser.add_argument("--cores", type=int, default=min(len(os.sched_getaffinity(0)), 16), help="to keep busy")
     args = parser.parse_args(own)
@@ -115,7 +116,8 @@ def main() -> None:
         oracles.mkdir(parents=True, exist_ok=True)
 
         def run_agree(twin: Twin, model: Path, *rest: str) -> bool:
-            flags = ["--peer", str(peer), "--oracles", str(oracles), "--tokens", str(twin.tokens), *rest]
+            flags = ["--peer", str(peer), "--oracles", str(oracles), "--tokens", str(twin.tokens)]
+            flags += [*(f"--rows={count}" for count in args.rows), *rest]
             start = time.monotonic()
             done = subprocess.run([sys.executable, AGREE, model, *flags], capture_output=True, text=True)
             verdict = done.stdout.strip() or f"FAILED: {' '.join(rest[1:2])} {done.stderr.strip()}"
