@@ -92,13 +92,16 @@ public:
         return (test.prompt > 0 ? test.prompt * test.sequences : generated) / seconds;
     }
 
-    /// Compiles the test's kernels. A GPU idles meanwhile, and then takes some time to raise its clock.
+    /// Compiles the test's kernels. A GPU that idled through that, or through the load, takes time to raise its clock.
     void warm_up(const BenchTest& test, const Prompts& past, bool on_gpu) {
+        constexpr double seconds_to_doze = 1;
         constexpr double seconds_to_wake = 0.5;
+        const double begin = seconds_since_start();
         rate(test, past);
         scheduler_.when_idle([](engine::Runner& runner) { runner.executor().wait_for_precompiling(); });
-        for (const double start = seconds_since_start(); on_gpu && seconds_since_start() < start + seconds_to_wake;)
-            rate(test, past);
+        const double start = seconds_since_start();
+        const bool is_dozing = std::exchange(is_first_, false) || start > begin + seconds_to_doze;
+        while (on_gpu && is_dozing && seconds_since_start() < start + seconds_to_wake) rate(test, past);
     }
 
 private:
@@ -153,6 +156,7 @@ private:
     int step_rows_;
     uint32_t draws_ = 0;
     uint32_t forks_ = 0;
+    bool is_first_ = true;  ///< no test has been warmed up yet
 };
 
 std::vector<BenchMemory> memory_of(engine::Runner& runner) {
