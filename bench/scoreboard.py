@@ -145,7 +145,7 @@ CHARTED = [
     "llama-8b: pp48",
     "llama-8b: pp512",
     "llama-8b, OpenCL: pp512",
-    "qwen35-35b-a3b: tg128",
+    "gpt-oss-20b: tg128",
     "qwen35-35b-a3b: pp512",
     "qwen35-35b-a3b: pp512 at depth 32,768",
     "gemma4-26b-a4b: pp512 at depth 32,768",
