@@ -24,6 +24,9 @@ if(CMAKE_CROSSCOMPILING)
     include(cmake/CrossLibraries.cmake)
 endif()
 
+# Only Highway's headers are used: its library would bring a shared libstdc++ with it.
+find_path(HIGHWAY_INCLUDE hwy/highway.h REQUIRED)
+
 # From the bottom up: a component may use only those before it.
 if(EMSCRIPTEN)
     set(front_ends capi browser)

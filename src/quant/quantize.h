@@ -7,7 +7,7 @@
 
 namespace millrace::quant {
 
-/// All weight types but IQ3_XXS and IQ3_S, which need statistics of the activations to be of use.
+/// All weight types but NVFP4 and those with a grid, which need statistics of the activations to be of use.
 bool can_quantize(Type type);
 
 /// Stores `count` finite values, a whole number of blocks, with scales searched for a small error. The same values give

@@ -10,6 +10,7 @@
 #include "base/half.h"
 #include "quant/codes.h"
 #include "quant/quantize.h"
+#include "quant/search.h"
 
 namespace millrace::quant {
 namespace {
@@ -106,6 +107,28 @@ TEST(Quantize, HasTheErrorThatItsBitsAllow) {
         std::vector<float> values(64 * 256 + 3 * type.block);
         for (float& value : values) value = normal(random);
         EXPECT_LE(relative_error(type.type, values), bounds.at(type.type)) << type.name;
+    }
+}
+
+TEST(Quantize, GivesABlockTheSameBytesBesideAnyOthersAndOnEachInstructionSet) {
+    std::mt19937 random(4);
+    std::student_t_distribution<float> heavy_tails(3);
+    for (const TypeInfo& type : weight_types()) {
+        if (!can_quantize(type.type) || !is_quantized(type.type)) continue;
+        const size_t count = 17 + random() % 40;
+        std::vector<float> values;
+        std::vector<std::byte> alone(count * type.bytes);
+        for (size_t block = 0; block < count; ++block) {
+            const float size = std::ldexp(1.0F, -static_cast<int>(random() % 20));
+            const float offset = static_cast<float>(random() % 3) * 4 - 4;
+            for (int i = 0; i < type.block; ++i) values.push_back(size * (offset + heavy_tails(random)));
+            quantize(type.type, &values[block * type.block], type.block, &alone[block * type.bytes]);
+        }
+        for (const Search search : searches()) {
+            std::vector<std::byte> together(alone.size());
+            search(type.type, values.data(), std::ssize(values), together.data());
+            EXPECT_EQ(together, alone) << type.name;
+        }
     }
 }
 
