@@ -1,5 +1,7 @@
 """The archive for Linux on ARM64, under QEMU."""
 
+import filecmp
+
 import numpy as np
 import pytest
 from emulated import TOOLCHAIN, launcher, need_program, unpacked
@@ -29,6 +31,14 @@ def arm(request, package, tmp_path):
 
 def test_every_operator_passes(arm):
     arm("check", "--device", "cpu")
+
+
+@pytest.mark.parametrize("mix", ["Q4_K_M", "IQ4_XS", "Q5_1"])
+def test_it_quantises_to_the_bytes_of_this_machine(millrace, arm, tmp_path, mix):
+    source = twin(tmp_path)
+    millrace("quantize", source, tmp_path / "here.gguf", mix)
+    arm("quantize", source, tmp_path / "arm.gguf", mix)
+    assert filecmp.cmp(tmp_path / "here.gguf", tmp_path / "arm.gguf", shallow=False)
 
 
 @pytest.mark.smoke
