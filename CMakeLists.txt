@@ -26,6 +26,9 @@ endif()
 
 # Only Highway's headers are used: its library would bring a shared libstdc++ with it.
 find_path(HIGHWAY_INCLUDE hwy/highway.h REQUIRED)
+add_library(highway INTERFACE IMPORTED)
+target_include_directories(highway INTERFACE ${HIGHWAY_INCLUDE})
+target_compile_definitions(highway INTERFACE HWY_HEADER_ONLY= HWY_IS_DEBUG_BUILD=0)
 
 # From the bottom up: a component may use only those before it.
 if(EMSCRIPTEN)

@@ -14,8 +14,6 @@
 #include "base/half.h"
 #include "quant/pack.h"
 
-#define HWY_HEADER_ONLY
-#define HWY_IS_DEBUG_BUILD 0
 #define HWY_DISABLED_TARGETS (~(HWY_AVX3 | HWY_AVX2 | HWY_SSE2 | HWY_NEON_WITHOUT_AES | HWY_EMU128))
 #define HWY_TARGET_INCLUDE "quant/search.cpp"
 #include <hwy/foreach_target.h>

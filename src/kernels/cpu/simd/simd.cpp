@@ -17,8 +17,6 @@
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/scratch.h"
 
-#define HWY_HEADER_ONLY
-#define HWY_IS_DEBUG_BUILD 0
 #define HWY_DISABLED_TARGETS \
     (~(HWY_AVX3_DL | HWY_AVX2 | HWY_SSE2 | HWY_NEON_BF16 | HWY_NEON | HWY_NEON_WITHOUT_AES | HWY_EMU128))
 #define HWY_TARGET_INCLUDE "kernels/cpu/simd/simd.cpp"
